@@ -1,0 +1,1 @@
+"""A small LLM engine: the reference producer of KV-cache events."""

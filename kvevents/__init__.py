@@ -1,0 +1,1 @@
+"""KV-cache events: their types, a publisher and a subscriber."""

@@ -1,0 +1,1 @@
+"""A cache-aware router that follows every rank of a fleet."""
