@@ -1,1 +1,1 @@
-"""A small LLM engine: the reference producer of KV-cache events."""
+"""A small LLM engine, real or simulated: the reference producer of KV-cache events."""

@@ -1,0 +1,1 @@
+"""Moving blocks from the engine that prefilled a prompt to the one that decodes it."""

@@ -1,0 +1,1 @@
+"""Where the runners live: in this process, in child processes, or on Ray."""

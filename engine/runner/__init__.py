@@ -1,0 +1,1 @@
+"""What computes a step: a cost model, or a model in torch."""
