@@ -1,0 +1,200 @@
+"""The sockets that read one rank: a SUB with its monitor, and a DEALER for replay."""
+
+import os
+import selectors
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import zmq
+
+from kvevents.codec import MAX_FRAME_BYTES
+from kvevents.endpoints import bind_socket, connect_socket
+from kvevents.sources import Source
+
+HEARTBEAT_EVERY_MS, HEARTBEAT_TIMEOUT_MS = 1000, 3000
+END_OF_REPLAY = b"\xff" * 8
+_TURN = 64  # messages that a socket may hand over before the others get their turn
+_MAX_TURNS_TO_DRAIN = 32  # twice ZeroMQ's receive queue; a bound socket's other peers go on
+_NOBLOCK = int(zmq.NOBLOCK)
+_REFUSALS = (
+    zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+)
+
+Socket = zmq.Socket[Any]
+Handler = Callable[[list[zmq.Frame], float], None]
+
+
+class Reactor:
+    """Hands each socket's messages to its handler, at a cost that idle sockets do not raise."""
+
+    def __init__(self) -> None:
+        self._context: zmq.Context[Any] = zmq.Context()
+        self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
+        self._selector = selectors.DefaultSelector()
+        self._handlers: dict[Socket, Handler] = {}
+        # ZeroMQ's descriptors signal only changes, so a socket stays here until it is empty.
+        self._unread: dict[Socket, None] = {}
+
+    def open(self, kind: int, source: Source, endpoint: str) -> Socket:
+        # An inproc endpoint exists only within its publisher's context.
+        context = zmq.Context.instance() if endpoint.startswith("inproc") else self._context
+        sock: Socket = context.socket(kind)
+        sock.linger = 0
+        sock.maxmsgsize = MAX_FRAME_BYTES
+        if source.keys is not None:
+            source.keys.secure(sock)
+        return sock
+
+    def watch(self, sock: Socket, handler: Handler) -> None:
+        self._selector.register(sock.fileno(), selectors.EVENT_READ, sock)
+        self._handlers[sock] = handler
+        self.look_at(sock)
+
+    def look_at(self, sock: Socket) -> None:
+        self._unread[sock] = None
+
+    def discard(self, sock: Socket) -> None:
+        if self._handlers.pop(sock, None) is not None:
+            self._selector.unregister(sock.fileno())
+        self._unread.pop(sock, None)
+        sock.close(linger=0)
+
+    def wait(self, timeout_s: float) -> list[Socket]:
+        """The one method that may run while another thread calls the others."""
+        return [key.data for key, _ in self._selector.select(0 if self._unread else timeout_s)]
+
+    def dispatch(self, signalled: list[Socket], now: float) -> None:
+        ready, self._unread = self._unread | dict.fromkeys(signalled), {}
+        for sock in ready:
+            if self.read(sock, now):
+                self.look_at(sock)
+
+    def read(self, sock: Socket, now: float) -> bool:
+        """Give the socket a turn, and return whether it may have more."""
+        handler, recv = self._handlers.get(sock), sock.recv
+        for _ in range(_TURN):
+            if handler is None or sock not in self._handlers:
+                return False
+            try:
+                frames = [frame := recv(_NOBLOCK, False)]
+            except zmq.Again:
+                return False
+            while frame.more:
+                frames.append(frame := recv(_NOBLOCK, False))
+            handler(frames, now)
+        return sock in self._handlers
+
+    def close(self) -> None:
+        for sock in list(self._handlers):
+            self.discard(sock)
+        self._selector.close()
+        self._context.term()
+
+
+class LiveSocket:
+    """A SUB socket that reports its peers' coming and going, by their descriptor."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        source: Source,
+        on_message: Handler,
+        on_connect: Callable[[float], None],
+        on_disconnect: Callable[[int, float], None],
+    ) -> None:
+        assert source.events is not None
+        self.refused = False  # something listens there, but not a publisher that admits us
+        self._reactor, self._on_connect, self._on_disconnect = reactor, on_connect, on_disconnect
+        self._sock = sock = reactor.open(zmq.SUB, source, source.events)
+        sock.heartbeat_ivl, sock.heartbeat_timeout = HEARTBEAT_EVERY_MS, HEARTBEAT_TIMEOUT_MS
+        sock.connect_timeout = HEARTBEAT_TIMEOUT_MS
+        sock.handshake_ivl = HEARTBEAT_TIMEOUT_MS
+        sock.subscribe(source.topic.encode())
+        wanted = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSALS
+        self._monitor = sock.get_monitor_socket(wanted, f"inproc://kvevents-{os.urandom(8).hex()}")
+        reactor.watch(self._monitor, self._on_monitor_event)
+        reactor.watch(sock, on_message)
+        try:
+            self.endpoint = (bind_socket if source.bind else connect_socket)(sock, source.events)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        # A monitor with no reader would block ZeroMQ's I/O thread.
+        self._sock.disable_monitor()
+        self._reactor.discard(self._monitor)
+        self._reactor.discard(self._sock)
+
+    def _on_monitor_event(self, frames: list[zmq.Frame], now: float) -> None:
+        event = int.from_bytes(frames[0].bytes[:2], sys.byteorder)
+        if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
+            self.refused = False
+            self._on_connect(now)
+        elif event == zmq.EVENT_DISCONNECTED:
+            # What the old connection brought must not pass for proof of a new one.
+            for _ in range(_MAX_TURNS_TO_DRAIN):
+                if not self._reactor.read(self._sock, now):
+                    break
+            self._on_disconnect(int.from_bytes(frames[0].bytes[2:], sys.byteorder), now)
+        else:
+            self.refused = True
+
+
+class ReplaySocket:
+    """Asks for replays. A socket is used again only if its last answer was read to the end."""
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        source: Source,
+        on_reply: Callable[[int, bytes, bytes, float], None],
+        on_end_marker: Callable[[float], None],
+    ) -> None:
+        assert source.replay is not None
+        self.has_topic: bool | None = None
+        self._reactor, self._source, self._endpoint = reactor, source, source.replay
+        self._on_reply, self._on_end_marker = on_reply, on_end_marker
+        self._topic = source.topic.encode()
+        self._sock = self._open()
+        self._answer_pending = False
+
+    def ask(self, seq: int) -> None:
+        if self._answer_pending:
+            self.close()
+            self._sock = self._open()
+        self._answer_pending = True
+        # If the request cannot even be queued, it times out like any other.
+        with suppress(zmq.Again):
+            self._sock.send_multipart([b"", seq.to_bytes(8)], _NOBLOCK)
+        self._reactor.look_at(self._sock)
+
+    def close(self) -> None:
+        self._reactor.discard(self._sock)
+
+    def _open(self) -> Socket:
+        sock = self._reactor.open(zmq.DEALER, self._source, self._endpoint)
+        sock.rcvhwm = 10_000  # a whole stock buffer: vLLM drops what a reader leaves waiting
+        try:
+            connect_socket(sock, self._endpoint)
+        except BaseException:
+            sock.close()
+            raise
+        self._reactor.watch(sock, self._on_frames)
+        return sock
+
+    def _on_frames(self, frames: list[zmq.Frame], now: float) -> None:
+        if len(frames) not in (3, 4) or len(seq := frames[-2].bytes) != 8:
+            return
+        self.has_topic = len(frames) == 4
+        if seq == END_OF_REPLAY:
+            self._answer_pending = False
+            self._on_end_marker(now)
+            return
+        topic = frames[1].bytes if self.has_topic else self._topic
+        if topic.startswith(self._topic):
+            self._on_reply(int.from_bytes(seq), topic, frames[-1].bytes, now)
