@@ -102,16 +102,18 @@ class CachedBlocks:
         while len(self._gone) > _NUM_RECENTLY_GONE:
             self._forget(self._gone.popleft())
 
-    def min_batches(self) -> int:
-        """How many sequence numbers a snapshot needs to keep its frames within the limit."""
-        return 1 + self._snapshot_bytes() // _MAX_BATCH_BYTES
+    def num_snapshot_batches(self) -> int:
+        """How many sequence numbers a snapshot would like. It can make do with a twelfth."""
+        return 1 + self._snapshot_bytes() // _TARGET_BATCH_BYTES
 
     def snapshot(self, free_seqs: range) -> Iterator[tuple[int, bytes] | None]:
-        """The present state as batches that take the last of `free_seqs`.
+        """The present state as batches that take the last of `free_seqs`; none if too few.
 
         Only a shallow copy is made now. The work is done as the result is read, with a None
         after each small step.
         """
+        if self._snapshot_bytes() > len(free_seqs) * _MAX_BATCH_BYTES:
+            return iter(())
         frozen = CachedBlocks(self._array_events)
         frozen._ts, frozen._rank = self._ts, self._rank
         frozen._num_children, frozen._gone = self._num_children.copy(), self._gone.copy()
@@ -205,9 +207,8 @@ class CachedBlocks:
             self._forget(self._gone.popleft())
             if len(self._gone) % _MAX_RUN_BLOCKS == 0:
                 yield None
-        total_bytes = self._snapshot_bytes()
-        seqs = deque(free_seqs[-(1 + total_bytes // _TARGET_BATCH_BYTES) :])
-        share_bytes = math.ceil(total_bytes / len(seqs))
+        seqs = deque(free_seqs[-self.num_snapshot_batches() :])
+        share_bytes = math.ceil(self._snapshot_bytes() / len(seqs))
         events, filled_bytes = [self._pack(AllBlocksCleared())], 0
         for step, bound_bytes in _retell(list(self._places.values())):
             if filled_bytes >= share_bytes and len(seqs) > 1:

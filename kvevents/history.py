@@ -56,11 +56,10 @@ class History:
     def _snapshot_from(self, start_seq: int) -> Iterator[Reply]:
         if self._cached is None or not self._has_expired or start_seq >= self._first_seq:
             return iter(())
-        # A consumer ignores numbers below the one it asked for, so a snapshot too large for one
-        # frame may have to take over the numbers of the oldest buffered batches.
-        while self._first_seq - start_seq < self._cached.min_batches():
-            if len(self._payloads) <= 1:
-                return iter(())
+        # A consumer ignores numbers below the one it asked for, so a snapshot of several batches
+        # may have to take over the numbers of the oldest buffered ones.
+        num_lacking = self._cached.num_snapshot_batches() - (self._first_seq - start_seq)
+        for _ in range(min(num_lacking, len(self._payloads) - 1)):
             self._expire_oldest()
         return self._cached.snapshot(range(start_seq, self._first_seq))
 

@@ -18,7 +18,7 @@ MAX_READERS = 64
 MAX_REQUESTS_PER_READER = 16
 STALL_TIMEOUT_S = 60.0
 _QUEUED_REPLIES = 128
-_REPLIES_PER_TURN = 32
+_TURN_S = 0.0003  # how long the thread keeps the interpreter from the scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -74,7 +74,6 @@ class ReplayServer:
             for identity, reader in list(self._readers.items()):
                 if not self._take_turn(identity, reader):
                     del self._readers[identity]
-            if self._readers:
                 time.sleep(0)  # hands the interpreter to a scheduler that waits to publish
 
     def _timeout_ms(self) -> int | None:
@@ -101,17 +100,17 @@ class ReplayServer:
 
     def _take_turn(self, identity: bytes, reader: _Reader) -> bool:
         """Send the reader a few replies. Returns whether more may follow."""
-        for _ in range(_REPLIES_PER_TURN):
+        turn_end = time.monotonic() + _TURN_S
+        while time.monotonic() < turn_end:
             try:
                 frames = reader.unsent or next(reader.replies)
                 if frames is None:
-                    break
+                    continue
                 self._socket.send_multipart([identity, b"", *frames], zmq.DONTWAIT, copy=False)
             except zmq.Again:
                 reader.unsent = frames
                 return time.monotonic() - reader.progress_time < STALL_TIMEOUT_S
             except (StopIteration, zmq.ZMQError):  # all is sent, or the reader has left
                 return False
-            reader.unsent = None
-            reader.progress_time = time.monotonic()
+            reader.unsent, reader.progress_time = None, time.monotonic()
         return True
