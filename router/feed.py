@@ -1,0 +1,57 @@
+"""Keeping a rank's view in step with its stream."""
+
+import logging
+import threading
+
+from kvevents.links import pod_and_model
+from kvevents.router.fleet import Fleet
+from kvevents.sources import Source
+from kvevents.streams import Listener, NoticeKind, State
+
+logger = logging.getLogger(__name__)
+
+
+class Feed(Listener):
+    def __init__(
+        self, source: Source, model: str | None, fleet: Fleet, lock: threading.Lock
+    ) -> None:
+        self._fleet, self._lock = fleet, lock
+        pod, pod_model = pod_and_model(source.topic) if source.bind else (None, None)
+        has_events = source.events is not None or source.replay is not None
+        with lock:
+            self._rank = rank = fleet.add_rank(source.engine, source.rank, model or pod_model)
+            if has_events:
+                rank.books.is_trusted = False
+            else:
+                rank.guess_from_now_on()
+            # llm-d's storage backends connect like pods. A GPU block shows which is which.
+            rank.serves_requests = pod is None
+        self._ingest = rank.view.ingest
+
+    def on_batch(self, seq: int, topic: bytes, payload: bytes, replayed: bool) -> bool:
+        is_batch = self._ingest(payload)
+        if not self._rank.serves_requests and self._rank.view.tree.block_size:
+            with self._lock:
+                self._rank.serves_requests = True
+                self._fleet.changed()
+        return is_batch
+
+    def on_notice(self, kind: NoticeKind, detail: str) -> None:
+        rank = self._rank
+        if kind in (NoticeKind.LOST, NoticeKind.RESTART):
+            logger.info("%r rank %d: %s: %s", rank.engine, rank.rank, kind, detail)
+            rank.view.clear()
+        elif kind in (NoticeKind.CONNECTED, NoticeKind.DISCONNECTED):
+            with self._lock:
+                rank.is_lost = kind is NoticeKind.DISCONNECTED
+                self._fleet.changed()
+
+    def on_state(self, state: State) -> None:
+        rank = self._rank
+        with self._lock:
+            rank.books.is_trusted = state in (State.LIVE, State.PARTIAL)
+        rank.view.wants_ended_prompts |= state is State.PARTIAL
+
+    def on_close(self) -> None:
+        with self._lock:
+            self._fleet.remove_rank(self._rank)

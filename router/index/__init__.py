@@ -1,0 +1,1 @@
+"""Which rank holds which prefixes: flat tables, and the kernels that work on them."""

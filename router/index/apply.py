@@ -1,0 +1,263 @@
+"""What each event means for a rank's tree."""
+
+from math import gcd
+
+from kvevents.router.index.hashing import hash_tokens, mix
+from kvevents.router.index.msgpack import code_of
+from kvevents.router.index.parse import (
+    STORED,
+    WHOLE_PREFIX,
+    Batch,
+    Event,
+    batch_at,
+    event_at,
+    is_described,
+)
+from kvevents.router.index.table import delete, expect
+from kvevents.router.index.tree import (
+    GPU,
+    NUM_DEPARTED,
+    ROOT,
+    SIDE_GROUP,
+    Tree,
+    add_node,
+    adopt,
+    copies,
+    drop,
+    find_hash,
+    group_at,
+    hold,
+    node_at,
+    prune,
+    prune_later,
+    set_key,
+    tree_at,
+)
+from kvevents.router.native import helper, inline, kernel, load64
+
+_AHEAD = 8  # blocks whose slots are fetched before they are needed
+_MAX_END = 2**30
+_FULL = (0, *map(code_of, ("full_attention", "mla_attention", "sink_full_attention")))
+_SLIDING = tuple(map(code_of, ("sliding_window", "sliding_window_mla")))
+_NOT_PREFIX_CACHED = tuple(map(code_of, ("encoder_only_attention", "cross_attention")))
+
+
+@inline
+def side_hash(hash: int, group: int) -> int:
+    """Groups share hash values, so a copy in a side group is a node of its own, by this name."""
+    return mix(hash ^ (group + 1)) or 1
+
+
+@inline
+def _is_side(tree: Tree, event: Event) -> bool:
+    return event.group != tree.main_group and group_at(tree.groups, event.group).block_size > 0
+
+
+@helper
+def _learn_layout(tree: Tree, event: Event) -> None:
+    size = event.block_size
+    if event.attention in _FULL and tree.main_group in (-1, event.group):
+        if tree.main_group < 0:
+            tree.main_group, tree.block_size, tree.unit = event.group, 0, 0
+    else:
+        group = group_at(tree.groups, event.group)
+        group.block_size = max(group.block_size, size)
+        if event.attention in _FULL:
+            group.reach = WHOLE_PREFIX
+        elif event.attention in _SLIDING and event.window > 1:
+            group.reach = -((1 - event.window) // group.block_size) * group.block_size
+        elif event.attention not in _NOT_PREFIX_CACHED:
+            group.reach = 1  # Mamba resumes from the state at the end of the hit
+        tree.num_groups = max(tree.num_groups, event.group + 1)
+    if event.num_tokens and tree.main_group in (-1, event.group):
+        # A smaller size than usual announces the filled part of a block.
+        tree.block_size, tree.unit = max(tree.block_size, size), gcd(tree.unit, size)
+        tree.lead = event.lead
+
+
+@helper
+def _looks_repeated(tree: Tree, event: Event) -> bool:
+    if _is_side(tree, event):
+        # A repeat lists every block, also those that the group never kept. It does keep the last.
+        if not is_described(event) or event.num_hashes == 0:
+            return False
+        last = load64(event.hashes, event.num_hashes - 1)
+        number = find_hash(tree, side_hash(last, event.group))
+        return number != 0 and copies(node_at(tree.nodes, number), SIDE_GROUP) > 0
+    for i in range(event.num_hashes):
+        number = find_hash(tree, load64(event.hashes, i))
+        if not number or not copies(node_at(tree.nodes, number), event.place):
+            return False
+    return True
+
+
+@helper
+def _judge_repeat(tree: Tree, batch: Batch, first: int) -> None:
+    """vLLM can announce a reused prefix again, from its start and with no removal to match.
+
+    Nothing marks that but its blocks being held. A hybrid model sends one event for each group,
+    and they are a repeat only if each looks like one: otherwise the prefix was computed anew.
+    """
+    event, last = event_at(batch.events, first), first
+    is_repeat = _looks_repeated(tree, event)
+    while last + 1 < batch.num_events:
+        sibling = event_at(batch.events, last + 1)
+        if sibling.kind != STORED or sibling.parent or sibling.place != event.place:
+            break
+        if sibling.group <= event_at(batch.events, last).group:
+            break
+        is_repeat, last = is_repeat and _looks_repeated(tree, sibling), last + 1
+    for i in range(first, last + 1):
+        event_at(batch.events, i).is_repeat = is_repeat
+
+
+@helper
+def _disown(tree: Tree, number: int) -> None:
+    """The engine now uses this node's hash for other tokens."""
+    node = node_at(tree.nodes, number)
+    for place in range(GPU, SIDE_GROUP, 8):
+        while copies(node, place):
+            drop(tree, number, place)
+    delete(tree.by_hash, node.hash, number)
+    node.hash = 0
+    prune(tree, number)
+
+
+@helper
+def _name_blocks(tree: Tree, event: Event, parent: int, place: int, counts: bool) -> None:
+    """Give each block its node under `parent`, and if it `counts`, a copy in `place`."""
+    key, end = node_at(tree.nodes, parent).key, int(node_at(tree.nodes, parent).end)
+    tokens, size = event.tokens + 4 * event.lead, event.block_size
+    if parent == ROOT:
+        key = event.adapter ^ event.salt ^ hash_tokens(tree.seed, event.tokens, event.lead, 0)
+        end = event.lead
+    for i in range(event.num_hashes):
+        expect(tree.by_hash, load64(event.hashes, min(i + _AHEAD, event.num_hashes - 1)))
+        key ^= hash_tokens(tree.seed, tokens + 4 * size * i, size, end)
+        end += size
+        hash = load64(event.hashes, i)
+        number = find_hash(tree, hash)
+        node = node_at(tree.nodes, number)
+        # A lower tier omits salts and media keys, so only the GPU's word can overrule a name.
+        if number and node.key and node.key != key and event.place == GPU:
+            node_at(tree.nodes, parent).references += 1
+            _disown(tree, number)
+            node_at(tree.nodes, parent).references -= 1
+            number = ROOT
+        if not number:
+            number = add_node(tree, parent, hash)
+            set_key(tree, number, key, end)
+        elif not node.key:
+            adopt(tree, number, parent)
+            set_key(tree, number, key, end)
+        if counts:
+            hold(tree, number, place)
+        if number != parent:
+            prune(tree, parent)
+        parent, key = number, node_at(tree.nodes, number).key
+
+
+@helper
+def _hold_by_hash(tree: Tree, event: Event) -> None:
+    for i in range(event.num_hashes):
+        hash = load64(event.hashes, i)
+        number = find_hash(tree, hash) or add_node(tree, ROOT, hash)
+        hold(tree, number, event.place)
+        if event.place != GPU and node_at(tree.nodes, number).key:
+            _learn_chunk(tree, number, event.place)
+
+
+@helper
+def _learn_chunk(tree: Tree, number: int, place: int) -> None:
+    """vLLM announces an offloaded chunk of several blocks by its last hash alone."""
+    node = node_at(tree.nodes, number)
+    above = node_at(tree.nodes, node.parent)
+    while above.end and not copies(above, place) and not 0 < tree.chunk <= node.end - above.end:
+        above = node_at(tree.nodes, above.parent)
+    span = node.end - max(above.end, tree.lead)
+    tree.chunk = min(tree.chunk or span, span)
+
+
+@helper
+def _hold_in_side_group(tree: Tree, event: Event) -> None:
+    for i in range(event.num_hashes):
+        hash = load64(event.hashes, i)
+        name = side_hash(hash, event.group)
+        # With no main group, only this reference keeps the block's place in the tree.
+        parent = find_hash(tree, hash) if tree.main_group < 0 else ROOT
+        hold(tree, find_hash(tree, name) or add_node(tree, parent, name), SIDE_GROUP)
+
+
+@helper
+def _store(tree: Tree, batch: Batch, event: Event, may_relearn: bool) -> bool:
+    """Return False, with nothing done, if the parent should be relearned first."""
+    side = _is_side(tree, event)
+    if side and event.place != GPU:
+        return True
+    place = SIDE_GROUP if side else event.place
+    counts = event.is_repeat != 1
+    parent = find_hash(tree, event.parent) if event.parent else ROOT
+    above = node_at(tree.nodes, parent)
+    has_place = not event.parent or (above.key != 0 and above.end + event.num_tokens < _MAX_END)
+    described = is_described(event) and event.num_hashes > 0
+    if may_relearn and described and place == GPU and not (has_place and copies(above, GPU)):
+        return False
+    if described and has_place and not (side and tree.main_group >= 0):
+        _name_blocks(tree, event, parent, place, counts and not side)
+        if event.place != GPU:
+            tree.chunk = max(tree.chunk, event.block_size)
+    elif not side:
+        batch.num_orphans += event.num_hashes if described else 0
+        if counts:
+            _hold_by_hash(tree, event)
+    batch.num_unplaced += event.num_tokens > 0 and not described
+    if side and counts:
+        _hold_in_side_group(tree, event)
+    return True
+
+
+@helper
+def _remove(tree: Tree, event: Event) -> None:
+    side = _is_side(tree, event)
+    if side and event.place != GPU:
+        return
+    place = SIDE_GROUP if side else event.place
+    for i in range(event.num_hashes):
+        expect(tree.by_hash, load64(event.hashes, min(i + _AHEAD, event.num_hashes - 1)))
+        hash = load64(event.hashes, i)
+        number = find_hash(tree, side_hash(hash, event.group) if side else hash)
+        if number:
+            drop(tree, number, place)
+            expect(tree.by_key, node_at(tree.nodes, number).key)
+            prune_later(tree, number)
+
+
+@kernel(nogil=True)
+def apply(tree_address: int, batch_address: int, first: int, relearn_from: int) -> int:
+    """Apply the events from `first` on, given room for two nodes for each stored block.
+
+    Stops before a store from `relearn_from` on whose parent is missing, and returns its number.
+    Returns -1 when done.
+    """
+    tree, batch = tree_at(tree_address, 0), batch_at(batch_address, 0)
+    # A side group's event precedes that of the main group, so meet all groups first.
+    for i in range(batch.num_events if first == 0 else 0):
+        event = event_at(batch.events, i)
+        if event.kind == STORED and event.place == GPU and event.block_size:
+            _learn_layout(tree, event)
+    for i in range(first, batch.num_events):
+        event = event_at(batch.events, i)
+        if event.kind != STORED:
+            _remove(tree, event)
+            continue
+        if not event.parent and event.is_repeat < 0:
+            _judge_repeat(tree, batch, i)
+        if not _store(tree, batch, event, i >= relearn_from):
+            return i
+    return -1
+
+
+@kernel()
+def forget_departed(tree_address: int) -> None:
+    for _ in range(NUM_DEPARTED):
+        prune_later(tree_at(tree_address, 0), ROOT)

@@ -1,0 +1,78 @@
+"""The memory of a tree, which grows with it."""
+
+import ctypes
+import mmap
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvevents.router.index.table import copy_entries
+from kvevents.router.index.tree import GPU, MAX_GROUPS, NUM_DEPARTED, ROOT, Group, Node, Tree
+
+NO_LOCK = nullcontext()
+_MAX_LOAD = 0.72
+_FIRST_ROOM = 360  # fills one page of each table
+_NODE_BYTES = ctypes.sizeof(Node)
+
+
+class Pages:
+    """Zeroed memory that costs nothing until it is touched, and goes back to the system whole."""
+
+    def __init__(self, num_bytes: int) -> None:
+        self.buffer = mmap.mmap(-1, num_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.buffer))
+
+
+class TreeStorage:
+    def __init__(self, seed: int) -> None:
+        self.tree = Tree(seed=seed)
+        self.address = ctypes.addressof(self.tree)
+        self.clear()
+
+    def clear(self) -> None:
+        """Forget every block and all that was learned, and give back the memory."""
+        self._departed = (ctypes.c_uint32 * NUM_DEPARTED)()
+        self._groups = (Group * MAX_GROUPS)()
+        self._nodes = Pages(_NODE_BYTES * (_FIRST_ROOM + 1))
+        # The root counts as held and announced, so that walking upwards always stops there.
+        root = Node.from_buffer(self._nodes.buffer, ROOT)
+        root.hash, root.copies = 1, 1 << GPU
+        empty = Tree(
+            seed=self.tree.seed,
+            nodes=self._nodes.address,
+            num_used=1,
+            departed=ctypes.addressof(self._departed),
+            main_group=-1,
+            groups=ctypes.addressof(self._groups),
+        )
+        ctypes.memmove(self.address, ctypes.addressof(empty), ctypes.sizeof(Tree))
+        self.room = 0
+        self._grow(_FIRST_ROOM, NO_LOCK)
+
+    def make_room(self, num_nodes: int, readers: AbstractContextManager[Any] = NO_LOCK) -> None:
+        """Make sure that this many more nodes fit. `readers` are shut out only for a swap."""
+        if (needed := self.tree.num_nodes + num_nodes) > self.room:
+            # Small steps once a table is large, as its empty slots are a good part of the memory.
+            self._grow(max(needed, self.room + min(self.room, max(4096, self.room // 5))), readers)
+
+    def nodes(self) -> NDArray[Any]:
+        """A copy of the nodes after the root. A free one has no copies."""
+        return np.frombuffer(self._nodes.buffer, np.dtype(Node), self.tree.num_used)[1:].copy()
+
+    def _grow(self, room: int, readers: AbstractContextManager[Any]) -> None:
+        tree, nodes = self.tree, self._nodes
+        if _NODE_BYTES * (room + 1) > len(nodes.buffer):
+            nodes = Pages(4 * _NODE_BYTES * room)
+            ctypes.memmove(nodes.address, tree.nodes, _NODE_BYTES * tree.num_used)
+        size = int(room / _MAX_LOAD) + 1
+        slots = Pages(2 * 8 * size)
+        tables = [(tree.by_hash, slots.address), (tree.by_key, slots.address + 8 * size)]
+        for table, address in tables:
+            copy_entries(table.slots, table.size, address, size)
+        with readers:
+            tree.nodes = nodes.address
+            for table, address in tables:
+                table.slots, table.size = address, size
+        self._nodes, self._slots, self.room = nodes, slots, room
