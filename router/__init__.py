@@ -1,7 +1,7 @@
 """A cache-aware router that follows every rank of a fleet."""
 
 from kvevents.router.errors import NoRankError, OverloadedError
-from kvevents.router.index.prompt import PromptError
+from kvevents.router.index.prompt import TokenIdsError
 from kvevents.router.placement import Placement
 from kvevents.router.router import Overlap, Router
 from kvevents.router.status import RankStatus
@@ -11,7 +11,7 @@ __all__ = [
     "Overlap",
     "OverloadedError",
     "Placement",
-    "PromptError",
     "RankStatus",
     "Router",
+    "TokenIdsError",
 ]

@@ -12,6 +12,7 @@ from kvevents.router.pool import Pool
 from kvevents.router.rank import Rank
 
 RankKey = tuple[str, int]
+Exclusions = Collection[RankKey | str]  # ranks, or whole engines
 
 
 class Fleet:
@@ -69,7 +70,7 @@ class Fleet:
                 self._holders[model] = pool
         return pool
 
-    def candidates(self, model: str | None, exclude: Collection[RankKey] = ()) -> Pool:
+    def candidates(self, model: str | None, exclude: Exclusions = ()) -> Pool:
         """Where a request may go. Raises `NoRankError` rather than return an empty pool."""
         pool = None if exclude else self._candidates.get(model)
         if pool is None:
@@ -78,7 +79,7 @@ class Fleet:
                 self._candidates[model] = pool
         return pool
 
-    def _usable(self, model: str | None, exclude: Collection[RankKey]) -> list[Rank]:
+    def _usable(self, model: str | None, exclude: Exclusions) -> list[Rank]:
         ranks = [rank for rank in self.holders(model).ranks if rank.serves_requests]
         if model is None and len(models := {rank.model for rank in ranks} - {None}) > 1:
             ranks = [rank for rank in ranks if rank.model is None]
@@ -87,7 +88,8 @@ class Fleet:
         if not ranks:
             whose = "the router has no engine" if model is None else f"no engine serves {model!r}"
             raise NoRankError(f"{whose}; add one")
-        ranks = [r for r in ranks if self.is_available(r.engine) and r.key not in exclude]
+        ranks = [r for r in ranks if r.key not in exclude and r.engine not in exclude]
+        ranks = [r for r in ranks if self.is_available(r.engine)]
         if not ranks:
             raise NoRankError("every rank is unavailable or excluded")
         # An engine whose stream broke has probably died, unless the host says that it is well.

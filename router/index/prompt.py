@@ -41,7 +41,7 @@ TokenIds = Sequence[int] | NDArray[np.integer[Any]] | msgspec.Raw
 Media = Sequence[tuple[str, int]]  # each item's identifier, and the position of its first token
 
 
-class PromptError(KVEventsError, ValueError):
+class TokenIdsError(KVEventsError, ValueError):
     """The token ids are not a flat list of token ids."""
 
 
@@ -75,7 +75,7 @@ class Prompt:
         source: Any = token_ids
         most = len(source) // 2 if type(source) is msgspec.Raw else len(source)
         if most > (4 if type(source) is msgspec.Raw else 1) * MAX_PROMPT_TOKENS:
-            raise PromptError(f"a prompt can have at most {MAX_PROMPT_TOKENS:,} tokens")
+            raise TokenIdsError(f"a prompt can have at most {MAX_PROMPT_TOKENS:,} tokens")
         self._memory = memory = np.empty(_HEAD_BYTES + 16 + 4 * most + most // 4, np.uint8)
         if type(source) is list:
             num_tokens = _copy_list(memory, id(source), most)
@@ -87,7 +87,7 @@ class Prompt:
             except TypeError:
                 num_tokens = _copy_array(memory, _as_int64(source))
         if num_tokens < 0:
-            raise PromptError(_NOT_TOKENS)
+            raise TokenIdsError(_NOT_TOKENS)
         root = 0
         if lora_name:
             root ^= hash_name(seed, ADAPTER, lora_name.encode(errors="surrogatepass"))
@@ -95,7 +95,7 @@ class Prompt:
             root ^= hash_name(seed, SALT, cache_salt.encode(errors="surrogatepass"))
         for identifier, position in media:
             if not 0 <= position < num_tokens:
-                raise PromptError(f"a media item starts at {position}, outside the prompt")
+                raise TokenIdsError(f"a media item starts at {position}, outside the prompt")
             _mark(memory, position, hash_name(seed, MEDIA, identifier.encode()))
         self.num_tokens = num_tokens
         self.address = _hash(memory, num_tokens, seed, root)
@@ -104,7 +104,7 @@ class Prompt:
 def _as_int64(token_ids: Any) -> NDArray[np.int64]:
     array = np.asarray(token_ids)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise PromptError(_NOT_TOKENS)
+        raise TokenIdsError(_NOT_TOKENS)
     return np.ascontiguousarray(array, np.int64)
 
 
