@@ -52,7 +52,7 @@ def leading_blocks(tree: Tree, prompt: Hashed, most: int, hint: int, on_gpu: boo
         else:
             high = probe - 1
         probe = min(low + step, (low + high + 1) // 2)
-        step *= 8
+        step = min(8 * step, most)
     return low * size
 
 
