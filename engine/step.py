@@ -1,5 +1,6 @@
 """The plain data that passes between a scheduler and its workers, which keep no request state."""
 
+import itertools
 from typing import Final
 
 import msgspec
@@ -33,6 +34,16 @@ class Shard(msgspec.Struct, frozen=True):
     layers: tuple[int, int]
     heads: tuple[int, int]
     endpoint: str = ""
+
+    @property
+    def cells(self) -> set[tuple[int, int]]:
+        return set(itertools.product(range(*self.layers), range(*self.heads)))
+
+    def overlap(self, other: "Shard") -> "Shard":
+        """Their common part, perhaps without cells, at the other's endpoint."""
+        layers = max(self.layers[0], other.layers[0]), min(self.layers[1], other.layers[1])
+        heads = max(self.heads[0], other.heads[0]), min(self.heads[1], other.heads[1])
+        return Shard(layers, heads, other.endpoint)
 
 
 class RemotePrefill(msgspec.Struct, frozen=True):

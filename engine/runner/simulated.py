@@ -1,11 +1,15 @@
 """A runner that computes nothing: it recites a fixed reply, and knows how long a GPU would take."""
 
 import math
+import time
 from collections.abc import Sequence
 
 import msgspec
 
-from kvevents.engine.step import StepOutput, StepPlan
+from kvevents.engine.runner.base import ModelRunner
+from kvevents.engine.step import Shard, StepOutput, StepPlan
+
+_SHORTEST_SLEEP_S = 0.002
 
 
 class StepTimes(msgspec.Struct, frozen=True, kw_only=True):
@@ -71,3 +75,33 @@ class Reciter:
                 start = (offset + chunk.num_generated) % self._length
                 token_ids[chunk.request_id] = self._tape[start : start + repeats]
         return StepOutput(token_ids)
+
+
+class SimulatedRunner(ModelRunner):
+    """Takes the time of each step on the real clock. Its blocks are empty, but do change hands."""
+
+    fingerprint = b"simulated"
+    cell_bytes = 1
+
+    def __init__(self, reply: list[int], times: StepTimes, speedup: float, shard: Shard) -> None:
+        self.shard = shard
+        self._reciter = Reciter(reply)
+        self._times = times
+        self._speedup = speedup
+        self._due_s = 0.0
+
+    def compute(self, plan: StepPlan) -> dict[str, list[int]]:
+        run = self._times.run_of(plan)
+        repeats = min(plan.max_repeats, run.repeats_to_reach(_SHORTEST_SLEEP_S * self._speedup))
+        now_s = time.monotonic()
+        # Steps follow on without a gap, so that our own overhead does not add to the model's time.
+        start_s = self._due_s if now_s - self._due_s < _SHORTEST_SLEEP_S else now_s
+        self._due_s = start_s + run.duration_s(repeats) / self._speedup
+        time.sleep(max(self._due_s - now_s, 0))
+        return self._reciter.generate(plan, repeats).token_ids
+
+    def read_blocks(self, block_ids: list[int], part: Shard) -> memoryview:
+        return memoryview(bytes(len(block_ids) * len(part.cells)))
+
+    def write_blocks(self, block_ids: list[int], part: Shard, data: memoryview) -> None:
+        pass
