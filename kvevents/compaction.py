@@ -1,23 +1,22 @@
-"""Folding a stream into the blocks that are still cached, and telling those again as events.
+"""Folding a stream into the blocks that are still cached, of which a snapshot can be taken.
 
 A consumer names a block by its whole prefix. So a block that has gone is remembered for as long
 as a descendant, or a copy in another tier or group, depends on it. A snapshot stores such a block
 and removes it again.
 """
 
+import dataclasses
 import logging
 import math
-import secrets
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from itertools import chain, repeat
 
 import msgspec
 from msgspec.structs import replace
 
 from kvevents.codec import MAX_FRAME_BYTES, PayloadError, decode_batch
 from kvevents.events import (
-    MEDIUM_GPU,
     AllBlocksCleared,
     BlockHash,
     BlockRemoved,
@@ -25,12 +24,13 @@ from kvevents.events import (
     Event,
     as_array,
 )
+from kvevents.snapshot import Block, Place, retell
 
-MAX_BLOCKS = 8_000_000
+MAX_BLOCKS = 2**23  # of one group in one medium
 MAX_PLACES = 256
+_MAX_GROUPS = 64
 _TARGET_BATCH_BYTES = 4 * 2**20
 _MAX_BATCH_BYTES = MAX_FRAME_BYTES * 3 // 4
-_MAX_RUN_BLOCKS, _MAX_RUN_BYTES = 128, 2**20
 _HASHES_BYTES = 128  # a bound on what a block's hash, its parent's and their keys take
 # An offloaded copy may be announced, by hash alone, just after its original has gone.
 _NUM_RECENTLY_GONE = 4096
@@ -39,38 +39,12 @@ logger = logging.getLogger(__name__)
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class _Block(msgspec.Struct, gc=False):
-    parent: BlockHash | None
-    header: BlockStored  # the store that announced it, less hashes, tokens and keys
-    content: bytes | None  # its tokens and extra keys, packed; None if the store did not say
-
-
-@dataclass
-class _Place:
-    """The blocks of one cache group in one medium."""
-
-    header: BlockStored
-    header_bytes: int
-    block_bytes: int = 0  # no event about a single block is larger
-    blocks: dict[BlockHash, _Block] = field(default_factory=dict)
-    copies: dict[BlockHash, int] = field(default_factory=dict)  # only of those still cached
-
-    def snapshot_bytes(self) -> int:
-        """A bound: a store for each block, a removal for those gone, three events a duplicate."""
-        num_duplicates = sum(self.copies.values()) - len(self.copies)
-        return self.block_bytes * (2 * len(self.blocks) - len(self.copies) + 3 * num_duplicates)
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.header.kv_cache_spec_kind not in (None, "full_attention", "mla_attention")
-
-
 class CachedBlocks:
     """What a consumer that had read every folded batch would believe to be cached."""
 
     def __init__(self, array_events: bool = False) -> None:
         self._array_events = array_events
-        self._places: dict[tuple[str | None, int | None], _Place] = {}
+        self._places: dict[tuple[str | None, int | None], Place] = {}
         self._num_children: dict[BlockHash, int] = {}
         self._gone: deque[BlockHash] = deque()
         self._ts = 0.0
@@ -92,13 +66,23 @@ class CachedBlocks:
         except PayloadError:
             return
         self._ts, self._rank = batch.ts, batch.data_parallel_rank
-        for event in batch.events:
+        events, judged_until, is_repeat = batch.events, 0, False
+        for index, event in enumerate(events):
             if isinstance(event, BlockRemoved):
                 self._remove(event)
-            elif isinstance(event, BlockStored):
+            elif not isinstance(event, BlockStored):
+                self.clear()
+            elif event.parent_block_hash is not None:
                 self._store(event)
             else:
-                self.clear()
+                if index >= judged_until:
+                    stores = _same_prefix_in_each_group(
+                        event, events[index + 1 : index + _MAX_GROUPS]
+                    )
+                    judged_until = index + len(stores)
+                    is_repeat = all(map(self._looks_repeated, stores))
+                if not is_repeat:
+                    self._store(event)
         while len(self._gone) > _NUM_RECENTLY_GONE:
             self._forget(self._gone.popleft())
 
@@ -118,44 +102,52 @@ class CachedBlocks:
         frozen._ts, frozen._rank = self._ts, self._rank
         frozen._num_children, frozen._gone = self._num_children.copy(), self._gone.copy()
         for key, place in self._places.items():
-            frozen._places[key] = _Place(
-                place.header, 0, place.block_bytes, place.blocks.copy(), place.copies.copy()
+            frozen._places[key] = dataclasses.replace(
+                place, blocks=place.blocks.copy(), copies=place.copies.copy()
             )
         return frozen._batches(free_seqs)
+
+    def _looks_repeated(self, event: BlockStored) -> bool:
+        """vLLM can announce a reused prefix again, unmarked, and no removal will answer that."""
+        if (place := self._places.get((event.medium, event.group_idx))) is None:
+            return False
+        if place.is_sparse:  # a repeat lists all blocks, of which such a group may hold only one
+            return _is_described(event) and event.block_hashes[-1] in place.copies
+        return all(map(place.copies.__contains__, event.block_hashes))
 
     def _store(self, event: BlockStored) -> None:
         if (place := self._place_for(event)) is None:
             return
-        hashes, parent, size = event.block_hashes, event.parent_block_hash, event.block_size
         blocks, copies, num_children = place.blocks, place.copies, self._num_children
-        if parent is None and all(block_hash in copies for block_hash in hashes):
-            return  # a reused prefix, announced again: no removal will answer it
-        tokens, keys = event.token_ids, event.extra_keys or ()
-        described = size > 0 and len(tokens) == size * len(hashes)
-        longest = 0
-        for index, block_hash in enumerate(hashes):
-            copies[block_hash] = num_copies = copies.get(block_hash, 0) + 1
+        parent, contents = event.parent_block_hash, _contents(event)
+        if parent is None:
+            root = contents[0] if contents else None
+        else:
+            root = blocks[parent].root if parent in blocks else None
+        for block_hash, content in zip(event.block_hashes, contents, strict=True):
             known = blocks.get(block_hash)
-            if known is None or (described and (num_copies == 1 or known.content is None)):
-                content = None
-                if described:
-                    own_keys = keys[index] if index < len(keys) else None
-                    content = _encode((tokens[index * size : (index + 1) * size], own_keys))
-                    longest = max(longest, len(content))
-                blocks[block_hash] = _Block(parent, place.header, content)
+            if known is None or (content and (known.content, known.root) != (content, root)):
+                blocks[block_hash] = Block(parent, place.header, content, root)
                 if parent is not None:
                     num_children[parent] = num_children.get(parent, 0) + 1
-                if known is not None and known.parent is not None:
-                    self._lose_child(known.parent)
-                    self._gone.append(known.parent)
-            if described:
+                if known is not None:
+                    self._supersede(place, block_hash, known)
+            copies[block_hash] = copies.get(block_hash, 0) + 1
+            if content:
                 parent = block_hash
-        place.block_bytes = max(place.block_bytes, place.header_bytes + longest)
-        if len(self) > MAX_BLOCKS:
+                place.block_bytes = max(place.block_bytes, place.header_bytes + len(content))
+        if len(blocks) > MAX_BLOCKS:
             logger.warning("over %d blocks are cached; snapshots start over from here", MAX_BLOCKS)
             self.clear()
 
-    def _place_for(self, event: BlockStored) -> _Place | None:
+    def _supersede(self, place: Place, block_hash: BlockHash, old: Block) -> None:
+        if old.content and old.root and place.blocks[block_hash].root:
+            place.copies.pop(block_hash, None)  # the hash has changed its meaning
+        if old.parent is not None:
+            self._lose_child(old.parent)
+            self._gone.append(old.parent)
+
+    def _place_for(self, event: BlockStored) -> Place | None:
         header = replace(
             event, block_hashes=[], parent_block_hash=None, token_ids=[], extra_keys=None
         )
@@ -163,9 +155,11 @@ class CachedBlocks:
         if (place := self._places.get(key)) is None:
             if len(self._places) >= MAX_PLACES:
                 return None
-            place = self._places[key] = _Place(header, 0)
-        if header != place.header or not place.header_bytes:
-            place.header, place.header_bytes = header, len(_encode(header)) + _HASHES_BYTES
+            place = self._places[key] = Place(header)
+        elif header == place.header:
+            return place
+        place.header, place.header_bytes = header, len(_encode(header)) + _HASHES_BYTES
+        place.block_bytes = max(place.block_bytes, place.header_bytes)
         return place
 
     def _remove(self, event: BlockRemoved) -> None:
@@ -205,12 +199,12 @@ class CachedBlocks:
     def _batches(self, free_seqs: range) -> Iterator[tuple[int, bytes] | None]:
         while self._gone:
             self._forget(self._gone.popleft())
-            if len(self._gone) % _MAX_RUN_BLOCKS == 0:
+            if len(self._gone) % 128 == 0:
                 yield None
         seqs = deque(free_seqs[-self.num_snapshot_batches() :])
         share_bytes = math.ceil(self._snapshot_bytes() / len(seqs))
         events, filled_bytes = [self._pack(AllBlocksCleared())], 0
-        for step, bound_bytes in _retell(list(self._places.values())):
+        for step, bound_bytes in retell(list(self._places.values())):
             if filled_bytes >= share_bytes and len(seqs) > 1:
                 yield seqs.popleft(), _encode((self._ts, events, self._rank))
                 events, filled_bytes = [], filled_bytes - share_bytes
@@ -225,83 +219,26 @@ class CachedBlocks:
         return msgspec.Raw(_encode(as_array(event) if self._array_events else event))
 
 
-def _retell(places: list[_Place]) -> Iterator[tuple[list[Event], int]]:
-    """Events that must share a batch, and a bound on their size."""
-    # Other tiers and sparse groups name their blocks by hashes that GPU attention explains.
-    places.sort(key=lambda place: (place.header.medium not in (None, MEDIUM_GPU), place.is_sparse))
-    for place in places:
-        if place.is_sparse:
-            yield [place.header], 0
-        for run in _runs(place):
-            yield [_store_of(place, run)], len(run) * place.block_bytes
-            for block_hash in run:
-                for _ in range(1, place.copies.get(block_hash, 0)):
-                    yield _another_copy(place, block_hash), 3 * place.block_bytes
-    for place in places:
-        gone = list(place.blocks.keys() - place.copies.keys())
-        for start in range(0, len(gone), _MAX_RUN_BLOCKS):
-            hashes = gone[start : start + _MAX_RUN_BLOCKS]
-            yield [_removal_of(place, hashes)], len(hashes) * place.block_bytes
+def _same_prefix_in_each_group(first: BlockStored, following: list[Event]) -> list[BlockStored]:
+    """A hybrid model announces a prefix once for each group, in their order."""
+    stores = [first]
+    for event in following:
+        if not isinstance(event, BlockStored) or event.parent_block_hash is not None:
+            break
+        if event.medium != first.medium or (event.group_idx or 0) <= (stores[-1].group_idx or 0):
+            break
+        stores.append(event)
+    return stores
 
 
-def _runs(place: _Place) -> Iterator[list[BlockHash]]:
-    """Every block once, parents first, in chains that one store can announce."""
-    blocks, told = place.blocks, set[BlockHash]()
-    max_blocks = min(_MAX_RUN_BLOCKS, _MAX_RUN_BYTES // max(place.block_bytes, 1))
-    run: list[BlockHash] = []
-    for leaf in blocks:
-        lineage: list[BlockHash] = []
-        ancestor: BlockHash | None = leaf
-        while ancestor is not None and ancestor in blocks and ancestor not in told:
-            told.add(ancestor)
-            lineage.append(ancestor)
-            ancestor = blocks[ancestor].parent
-        for block_hash in reversed(lineage):
-            if run and (len(run) >= max_blocks or not _continues(blocks, run[-1], block_hash)):
-                yield run
-                run = []
-            run.append(block_hash)
-    if run:
-        yield run
+def _is_described(event: BlockStored) -> bool:
+    """Whether tokens and hashes pair up. Sparse groups and some tiers send other numbers."""
+    return 0 < len(event.token_ids) == event.block_size * len(event.block_hashes)
 
 
-def _continues(blocks: dict[BlockHash, _Block], last: BlockHash, following: BlockHash) -> bool:
-    before, block = blocks[last], blocks[following]
-    described = before.content is not None and block.content is not None
-    return described and block.parent == last and block.header == before.header
-
-
-def _store_of(place: _Place, run: list[BlockHash]) -> BlockStored:
-    blocks = [place.blocks[block_hash] for block_hash in run]
-    tokens, keys = [], []
-    for block in blocks:
-        if block.content is not None:
-            own_tokens, own_keys = msgspec.msgpack.decode(block.content)
-            tokens += own_tokens
-            keys.append(own_keys)
-    return replace(
-        blocks[0].header,
-        block_hashes=run,
-        parent_block_hash=blocks[0].parent,
-        token_ids=tokens,
-        extra_keys=keys if any(keys) else None,
-    )
-
-
-def _another_copy(place: _Place, block_hash: BlockHash) -> list[Event]:
-    if place.blocks[block_hash].parent is not None:
-        return [_store_of(place, [block_hash])]
-    # Repeated alone, a first block would pass for a reused prefix. So it brings a child along,
-    # which goes at once.
-    child = (
-        secrets.token_bytes(len(block_hash))
-        if isinstance(block_hash, bytes)
-        else secrets.randbits(63)
-    )
-    store = replace(_store_of(place, [block_hash, block_hash]), block_hashes=[block_hash, child])
-    return [store, _removal_of(place, [child])]
-
-
-def _removal_of(place: _Place, hashes: list[BlockHash]) -> BlockRemoved:
-    header = place.header
-    return BlockRemoved(hashes, header.medium, header.group_idx, header.locality, header.ownership)
+def _contents(event: BlockStored) -> list[bytes] | list[None]:
+    if not _is_described(event):
+        return [None] * len(event.block_hashes)
+    tokens, size = event.token_ids, event.block_size
+    keys = chain(event.extra_keys or (), repeat(None))
+    return [_encode((tokens[i : i + size], next(keys))) for i in range(0, len(tokens), size)]

@@ -15,6 +15,7 @@ class History:
     """Thread-safe. The newest batch is kept whatever its size: consumers probe with it."""
 
     def __init__(self, max_batches: int, max_bytes: int, cached: CachedBlocks | None) -> None:
+        self.topic = b""
         self._max_batches = max_batches
         self._max_bytes = max_bytes
         self._cached = cached

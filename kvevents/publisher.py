@@ -149,17 +149,18 @@ class ZmqEventPublisher(EventPublisher):
         check_ranges(endpoint, replay_endpoint, dp_size or data_parallel_rank + 1)
         self.endpoint = offset_endpoint(endpoint, data_parallel_rank)
         self.replay_endpoint = self.offset_endpoint_port(replay_endpoint, data_parallel_rank)
-        self._topic = topic.encode()
         self._array_events = array_events
         self._encode = msgspec.msgpack.Encoder().encode
         self._lock = threading.Lock()
         self._next_seq = 0
-        self._history: History | None = None
-        self._closed = False
-        with ExitStack() as resources:
-            self._open(resources)
-            # Also flushes a publisher that is still open when the interpreter exits.
-            self._close = weakref.finalize(self, resources.pop_all().close)
+        self._history = None
+        if replay_endpoint is not None:
+            cached = CachedBlocks(array_events) if compact else None
+            self._history = History(buffer_steps, buffer_bytes, cached)
+        self.set_topic(topic.encode())
+        self._is_shut_down = False
+        self._send: Callable[..., object] | None = None
+        self.resume()
 
     def publish(self, events: KVEventBatch) -> None:
         if events.data_parallel_rank is None:
@@ -173,7 +174,7 @@ class ZmqEventPublisher(EventPublisher):
     def publish_payload(self, payload: bytes, seq: int | None = None) -> None:
         """Send an encoded batch as it is. A `seq` out of turn makes replay start over there."""
         with self._lock:
-            if self._closed:
+            if self._is_shut_down:
                 raise RuntimeError("the publisher has been shut down")
             history, send = self._history, self._send
             if seq is None:
@@ -184,15 +185,36 @@ class ZmqEventPublisher(EventPublisher):
             # First, so that replay holds whatever a subscriber has seen.
             if history is not None:
                 history.append(payload)
-            send(self._topic, _MORE)
-            send(seq.to_bytes(8), _MORE)
-            send(payload)
+            if send is not None:
+                send(self._topic, _MORE)
+                send(seq.to_bytes(8), _MORE)
+                send(payload)
+
+    def set_topic(self, topic: bytes) -> None:
+        self._topic = topic
+        if self._history is not None:
+            self._history.topic = topic
+
+    def suspend(self) -> None:
+        """Close the sockets but keep the history, so that consumers see this rank as down."""
+        with self._lock:
+            self._send = None
+            self._close_sockets()
+
+    def resume(self) -> None:
+        """Open the sockets, on the addresses that they had."""
+        with self._lock, ExitStack() as resources:
+            if self._send is None and not self._is_shut_down:
+                live = self._open_sockets(resources)
+                # Also flushes a publisher that is still open when the interpreter exits.
+                self._close_sockets = weakref.finalize(self, resources.pop_all().close)
+                # The compiled method: pyzmq's Python wrapper would double the cost of a frame.
+                self._send = super(zmq.Socket, live).send
 
     def shutdown(self) -> None:
         """Give subscribers up to `FLUSH_TIMEOUT_S` to take what is pending, and free the ports."""
-        with self._lock:
-            self._closed = True
-        self._close()
+        self._is_shut_down = True
+        self.suspend()
 
     def get_publisher_config(self) -> KVEventsConfig:
         return dataclasses.replace(
@@ -203,7 +225,7 @@ class ZmqEventPublisher(EventPublisher):
     def offset_endpoint_port(endpoint: str | None, data_parallel_rank: int) -> str | None:
         return None if endpoint is None else offset_endpoint(endpoint, data_parallel_rank)
 
-    def _open(self, resources: ExitStack) -> None:
+    def _open_sockets(self, resources: ExitStack) -> zmq.Socket[Any]:
         config = self._config
         keys = ServerKeys.load(config.keys) if isinstance(config.keys, str | Path) else config.keys
         context: zmq.Context[Any]
@@ -224,18 +246,15 @@ class ZmqEventPublisher(EventPublisher):
 
         live = open_socket(zmq.PUB, FLUSH_TIMEOUT_S)
         live.sndhwm = config.hwm
-        if self.replay_endpoint is not None:
+        if self.replay_endpoint is not None and self._history is not None:
             # Cut off a subscriber that has stopped reading, and free its queue: it can replay.
             live.tcp_maxrt = int(STALL_TIMEOUT_S * 1000)
             replay = open_socket(zmq.ROUTER, 0)
             ReplayServer.configure(replay)
             self.replay_endpoint = bind_socket(replay, self.replay_endpoint)
-            cached = CachedBlocks(config.array_events) if config.compact else None
-            self._history = History(config.buffer_steps, config.buffer_bytes, cached)
-            resources.callback(ReplayServer(replay, self._history, self._topic).close)
+            resources.callback(ReplayServer(replay, self._history).close)
         self.endpoint = (bind_socket if config.bind else connect_socket)(live, self.endpoint)
-        # The compiled method under pyzmq's Python wrapper, which would double the cost of a frame.
-        self._send: Callable[..., object] = super(zmq.Socket, live).send
+        return live
 
 
 def _uses_inproc(config: KVEventsConfig) -> bool:

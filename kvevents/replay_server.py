@@ -26,26 +26,25 @@ logger = logging.getLogger(__name__)
 class _Reader:
     """One peer's requests, and how far the answer to the first has got."""
 
-    def __init__(self, history: History, topic: bytes) -> None:
+    def __init__(self, history: History) -> None:
         self.requests: deque[int] = deque()
-        self.replies = self._answer(history, topic)
+        self.replies = self._answer(history)
         self.unsent: list[bytes] | None = None
         self.progress_time = time.monotonic()
 
-    def _answer(self, history: History, topic: bytes) -> Iterator[list[bytes] | None]:
+    def _answer(self, history: History) -> Iterator[list[bytes] | None]:
         while self.requests:
             for reply in history.since(self.requests.popleft()):
-                yield None if reply is None else [topic, reply[0].to_bytes(8), reply[1]]
+                yield None if reply is None else [history.topic, reply[0].to_bytes(8), reply[1]]
             yield END_OF_REPLAY
 
 
 class ReplayServer:
     """Owns a ROUTER socket, prepared by `configure` and bound, until `close`."""
 
-    def __init__(self, sock: zmq.Socket[Any], history: History, topic: bytes) -> None:
+    def __init__(self, sock: zmq.Socket[Any], history: History) -> None:
         self._socket = sock
         self._history = history
-        self._topic = topic
         self._readers: dict[bytes, _Reader] = {}
         self._stop_signal, self._stopper = socket.socketpair()
         self._thread = threading.Thread(target=self._serve, name="kvevents-replay", daemon=True)
@@ -93,7 +92,7 @@ class ReplayServer:
         if identity not in self._readers:
             if len(self._readers) >= MAX_READERS:
                 del self._readers[min(self._readers, key=lambda i: self._readers[i].progress_time)]
-            self._readers[identity] = _Reader(self._history, self._topic)
+            self._readers[identity] = _Reader(self._history)
         requests = self._readers[identity].requests
         if len(requests) < MAX_REQUESTS_PER_READER:
             requests.append(int.from_bytes(frames[2]))

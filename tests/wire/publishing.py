@@ -1,16 +1,18 @@
-"""Plain ZeroMQ peers for the publisher's tests, and a naive consumer to judge streams by."""
+"""Plain ZeroMQ peers for the publisher's tests, and the real index to judge streams by."""
 
-from collections import Counter
 from contextlib import contextmanager
 
 import zmq
 
-from kvevents.codec import decode_batch
 from kvevents.endpoints import connect_socket
 from kvevents.events import BlockRemoved, BlockStored, KVEventBatch
+from kvevents.recording import Recording
+from kvevents.router.index.view import Parser, View
+from tests.support import SHARED
 
 ANY_PORT = "tcp://127.0.0.1:0"
 END = b"\xff" * 8
+_parser = Parser()
 
 
 def stored(hashes, parent=None, *, size=2, medium="GPU", lora_name=None, tokens=None, **fields):
@@ -67,27 +69,17 @@ def replay_of(endpoint, seq=0, keys=None):
 
 
 def beliefs(payloads):
-    """How many copies each (medium, group, whole prefix) has after these batches."""
-    names, copies = {}, Counter()
-    for event in (event for payload in payloads for event in decode_batch(payload).batch.events):
-        if isinstance(event, BlockStored):
-            _name_blocks(event, names)
-            held = [(event.medium, event.group_idx, h) for h in event.block_hashes]
-            if event.parent_block_hash is not None or not all(key in copies for key in held):
-                copies.update(held)
-        elif isinstance(event, BlockRemoved):
-            copies -= Counter((event.medium, event.group_idx, h) for h in event.block_hashes)
-        else:
-            names, copies = {}, Counter()
-    return {(medium, group, h, names.get(h)): n for (medium, group, h), n in copies.items()}
+    """The blocks and copies that the router's index holds after these batches."""
+    view = View(_parser)
+    for payload in payloads:
+        view.ingest(payload)
+    nodes = view.storage.nodes()
+    return set(nodes[nodes["copies"] > 0][["key", "hash", "copies"]].tolist())
 
 
-def _name_blocks(event, names):
-    size, parent = event.block_size, event.parent_block_hash
-    if not size or len(event.token_ids) != size * len(event.block_hashes):
-        return
-    name = 0 if parent is None else names.get(parent)
-    for index, block_hash in enumerate(event.block_hashes if name is not None else ()):
-        tokens = tuple(event.token_ids[index * size : (index + 1) * size])
-        keys = event.extra_keys[index] if event.extra_keys else None
-        name = names.setdefault(block_hash, hash((name, tokens, event.lora_name, repr(keys))))
+def payloads_of(path):
+    return [message.payload for message in Recording(path)]
+
+
+def captures():
+    return sorted(p for p in SHARED.glob("captures/*.jsonl") if ".requests." not in p.name)

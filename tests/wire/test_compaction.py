@@ -7,7 +7,9 @@ from kvevents import compaction
 from kvevents.codec import decode_batch
 from kvevents.compaction import CachedBlocks
 from kvevents.events import AllBlocksCleared
-from tests.wire.publishing import batch, beliefs, removed, stored
+from kvevents.recording import Recording
+from tests.support import needs_shared
+from tests.wire.publishing import batch, beliefs, captures, removed, stored
 
 encode = msgspec.msgpack.encode
 
@@ -47,9 +49,8 @@ def random_stream(rng, num_batches):
             keys = [(f"salt{h % 2}",) if parents[h] is None else None for h in hashes]
             tokens = stored(hashes).token_ids
             sparse = {"group_idx": 0, "kv_cache_spec_kind": "mamba", "tokens": tokens}
-            if len(hashes) > 1:
-                events.append(stored(hashes[-1:], parent, **sparse))
-                held.append((hashes[-1], "GPU", 0))
+            events.append(stored(hashes[-1:], parent, **sparse))
+            held.append((hashes[-1], "GPU", 0))
             events.append(stored(hashes, parent, extra_keys=keys, group_idx=1))
             if parent is not None or not set(hashes) <= set(on_gpu):
                 held += [(h, "GPU", 1) for h in hashes]
@@ -71,6 +72,24 @@ def test_a_snapshot_and_the_rest_of_a_stream_mean_the_same_as_all_of_it(seed, mo
     for cut in range(0, 120, 17):
         for end in cut, 120:
             assert beliefs(snapshot(stream[:cut]) + stream[cut:end]) == beliefs(stream[:end])
+
+
+@needs_shared
+@pytest.mark.parametrize("path", captures(), ids=lambda path: path.stem)
+def test_the_same_holds_wherever_a_real_stream_is_cut(path):
+    messages = list(Recording(path))
+    stream = [m.payload for m in messages if m.endpoint == messages[0].endpoint]
+    for cut in range(1, len(stream)):
+        start = snapshot(stream[:cut])
+        for end in cut, len(stream):
+            assert beliefs(start + stream[cut:end]) == beliefs(stream[:end])
+
+
+def test_blocks_do_not_move_under_another_salt_that_reuses_their_parents_hash():
+    first, second = ([("salt",), None], [("pepper",), None])
+    assert retold(stored([1, 2], extra_keys=first), stored([1, 3], extra_keys=second)) == [
+        stored([1, 3], extra_keys=second)
+    ]
 
 
 def test_a_chain_is_one_store_that_keeps_its_adapter_and_salt():

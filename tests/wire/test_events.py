@@ -1,19 +1,12 @@
-import base64
-import json
-
 import msgspec
 import pytest
 
 from kvevents.codec import decode_batch
 from kvevents.events import AllBlocksCleared, KVEventBatch, as_array
 from tests.support import SHARED, needs_shared
-from tests.wire.publishing import removed, stored
+from tests.wire.publishing import captures, payloads_of, removed, stored
 
 encode = msgspec.msgpack.encode
-
-
-def payloads(path):
-    return [base64.b64decode(json.loads(line)["payload_b64"]) for line in path.open()]
 
 
 def test_required_fields_are_written_even_when_none_and_optional_ones_are_not():
@@ -47,15 +40,15 @@ def test_the_array_form_ends_at_the_last_field_that_arrays_have(event, array):
 
 @needs_shared
 def test_what_vllm_sent_encodes_to_the_same_bytes():
-    paths = [p for p in SHARED.glob("captures/*vllm-0.32*.jsonl") if "requests" not in p.name]
+    paths = [path for path in captures() if "vllm-0.32" in path.name]
     assert len(paths) >= 13
-    for payload in (payload for path in paths for payload in payloads(path)):
+    for payload in (payload for path in paths for payload in payloads_of(path)):
         assert encode(msgspec.msgpack.decode(payload, type=KVEventBatch)) == payload
 
 
 @needs_shared
 def test_arrays_begin_as_those_of_old_vllm():
-    for payload in payloads(SHARED / "captures/classes-vllm-0.11.0.jsonl"):
+    for payload in payloads_of(SHARED / "captures/classes-vllm-0.11.0.jsonl"):
         theirs = msgspec.msgpack.decode(payload)[1]
         ours = map(as_array, decode_batch(payload).batch.events)
         assert [array[:7] for array in ours] == theirs
