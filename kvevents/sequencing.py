@@ -20,6 +20,7 @@ REPLY_GAP_S = 0.4  # of silence that ends an answer whose end marker was dropped
 MIN_PATIENCE_S, MAX_PATIENCE_S = 1.2, 10.0  # for the first reply
 MAX_TRIES = 3  # servers drop replies, so one absence proves nothing
 MAX_HELD_BYTES = 2 * MAX_FRAME_BYTES  # more is fetched again later
+_SILENT = "the replay endpoint does not answer"
 _HELD_OVERHEAD_BYTES = 256
 _NUM_FINGERPRINTS = 512
 
@@ -60,7 +61,8 @@ class Sequencer:
         self._behind = ask is not None and from_seq is not None  # reading old history
         self._in_doubt = False  # reconnected, perhaps to a new life
         self._loss = ""  # why history is incomplete
-        self._replay_works = ask is not None
+        self._replay_works = ask is not None  # until it leaves a gap unanswered
+        self._is_silent = False  # the last request got no answer
         self._lost_to_outage = False
         self._round: _Round | None = None
         self._tries = 0
@@ -80,8 +82,7 @@ class Sequencer:
             return "reconnected; waiting for proof that the engine did not restart"
         if self.state is State.CATCHING_UP:
             return f"reading replay from batch {self._next_seq}"
-        silent = self._ask is not None and not self._replay_works
-        return self._loss or ("the replay endpoint does not answer" if silent else "")
+        return self._loss or (_SILENT if self._is_silent else "")
 
     def on_connect(self, now: float) -> None:
         if self.connected:
@@ -103,7 +104,7 @@ class Sequencer:
         self._listener.on_notice(NoticeKind.DISCONNECTED, "")
         self._round = None
         self._last_live_seq = -1
-        self._wake_at = now + MIN_PATIENCE_S
+        self._wake_at = now + MAX_PATIENCE_S
         self._settle(now)
 
     def on_live(self, seq: int, topic: bytes, payload: bytes, now: float) -> None:
@@ -154,8 +155,9 @@ class Sequencer:
             return
         elif not self.connected:
             while self._held:
+                self._lost_to_outage = True
                 self._give_up_gap("the connection broke before replay had sent them")
-        elif self._next_seq == self._seq_at_wake or not self._replay_works:
+        elif self._next_seq == self._seq_at_wake or self._is_silent:
             self._start_round(now)
         else:
             self._sleep(now + QUIET_S)
@@ -180,11 +182,17 @@ class Sequencer:
         elif seq <= self._after_garbage and not self._replay_works:
             self._next_seq = seq
         self._last_live_seq = seq
-        if seq > self._next_seq and not self._held and self._last_payload is not None:
+        if seq > self._next_seq and not self._held:
+            self._open_gap(seq)
+        self._hold(message)
+
+    def _open_gap(self, next_present: int) -> None:
+        if self._last_payload is not None:
             self.counters.gaps += 1
             if self._replay_works:
-                self._listener.on_notice(NoticeKind.GAP, f"{self._missing(seq)} missing")
-        self._hold(message)
+                self._listener.on_notice(NoticeKind.GAP, f"{self._missing(next_present)} missing")
+        if self._replay_works and self._round and self._round.last_reply is None:
+            self._round = None  # it was asked before these batches existed
 
     def _is_repeat(self, message: Message) -> bool:
         if (held := self._held.get(message.seq)) is not None:
@@ -214,7 +222,7 @@ class Sequencer:
 
     def _note_answer(self, round_: _Round, now: float) -> None:
         self._patience_s = min(MAX_PATIENCE_S, max(MIN_PATIENCE_S, 2 * (now - round_.asked_at)))
-        self._replay_works = True
+        self._replay_works, self._is_silent = True, False
         if self._lost_to_outage and self._loss and self._rebuild:
             self._begin_anew(NoticeKind.LOST, "replay is back, so history is read again", now)
         self._lost_to_outage = False
@@ -226,10 +234,11 @@ class Sequencer:
         if advanced:
             self._tries = 0
         if round_.last_reply is None and not marked:
-            self._replay_works = self._behind = False
+            self._is_silent, self._behind = True, False
+            self._replay_works &= not self._held
             self._patience_s = min(MAX_PATIENCE_S, 2 * self._patience_s)
             if self.last_seq is None and not self._held:
-                self._loss = "the replay endpoint does not answer, so earlier batches are unknown"
+                self._loss = f"{_SILENT}, so earlier batches are unknown"
         elif round_.last_reply is None and self.last_seq is not None and not advanced:
             if self._count_try():
                 self._restart("replay no longer reaches the last batch", now)
@@ -249,7 +258,8 @@ class Sequencer:
         if self._ask is None or self._joins_live or not self.connected:
             return
         start = self._next_seq if self.last_seq is None else self.last_seq
-        self._round = _Round(start, self._next_seq, now, now + self._patience_s)
+        patience_s = MIN_PATIENCE_S if self._is_silent and self._held else self._patience_s
+        self._round = _Round(start, self._next_seq, now, now + patience_s)
         self.counters.replay_requests += 1
         self._ask(start)
 
@@ -263,13 +273,12 @@ class Sequencer:
 
     def _settle(self, now: float) -> None:
         """Deliver what can be delivered, see to what cannot, and report the state."""
-        if self._held and not self._replay_works:
-            self._in_doubt = self._in_doubt and self._next_seq not in self._held
+        if self._ask is None and self._next_seq in self._held:
+            self._in_doubt = False  # with no replay, that the count goes on is all the proof we get
         self._deliver_held()
         while self._held and not self._replay_works:
             self._lost_to_outage = self._ask is not None
-            cause = "the replay endpoint does not answer" if self._ask else "there is no replay"
-            self._give_up_gap(cause)
+            self._give_up_gap(_SILENT if self._ask else "there is no replay")
         if self._held and self._round is None:
             self._start_round(now)
         self._report_state()
@@ -335,7 +344,7 @@ class Sequencer:
         if resume_seq > self._next_seq:
             self._loss = f"{self._missing(resume_seq)} lost: {cause}"
         else:
-            self._loss = "the engine may have restarted: replay no longer has the last batch"
+            self._loss = "the engine may have restarted, and replay cannot tell"
         self.counters.losses += 1
         self._listener.on_notice(NoticeKind.LOST, self._loss)
         self._next_seq, self._last_payload = resume_seq, None

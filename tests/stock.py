@@ -105,7 +105,7 @@ class StockPublisher:
 
     def _serve(self):
         while not self._closing.is_set():
-            if not self.answers.wait(0.01) or not self._router.poll(10):
+            if not (self._router.poll(10) and self.answers.wait(0.01)):
                 continue
             client, _, start = self._router.recv_multipart()
             head = [client, b"", self.topic] if self.reply_has_topic else [client, b""]

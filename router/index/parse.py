@@ -161,7 +161,8 @@ def _parse_event(seed: int, event: Event, position: int, end: int) -> int:
     event.adapter = event.salt = event.attention = event.window = event.extra_keys = 0
     event.num_hashes, event.is_repeat, event.place = -1, -1, GPU
     shape, length, position = read(position, end)
-    if shape == BINARY:  # llm-d wraps each event
+    is_wrapped = shape == BINARY  # as llm-d sends it
+    if is_wrapped:
         end = position
         shape, length, position = read(end - length, end)
     if shape != MAP and shape != ARRAY:
@@ -177,6 +178,8 @@ def _parse_event(seed: int, event: Event, position: int, end: int) -> int:
         position = _parse_field(seed, event, field, position, end)
         if position == FAILED:
             return FAILED
+    if is_wrapped and position != end:
+        return FAILED
     if event.kind == CLEARED:
         return position
     if (event.kind != STORED and event.kind != REMOVED) or event.num_hashes < 0:

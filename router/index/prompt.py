@@ -58,7 +58,7 @@ class Hashed(Record):
 hashed_at = accessor(Hashed)
 _HEAD_BYTES = ctypes.sizeof(Hashed)
 _MEMORY = uint8[::1]
-_NOT_TOKENS = "token ids must be a flat list or array of integers from 0 to 2**32 - 1"
+_NOT_TOKENS = "token ids must be a flat list or array of at most 2**24 integers below 2**32"
 
 
 class Prompt:
@@ -73,9 +73,10 @@ class Prompt:
         media: Media = (),
     ) -> None:
         source: Any = token_ids
-        most = len(source) // 2 if type(source) is msgspec.Raw else len(source)
-        if most > (4 if type(source) is msgspec.Raw else 1) * MAX_PROMPT_TOKENS:
-            raise TokenIdsError(f"a prompt can have at most {MAX_PROMPT_TOKENS:,} tokens")
+        try:
+            most = len(source) // 2 if type(source) is msgspec.Raw else len(source)
+        except TypeError:
+            raise TokenIdsError(_NOT_TOKENS) from None
         self._memory = memory = np.empty(_HEAD_BYTES + 16 + 4 * most + most // 4, np.uint8)
         if type(source) is list:
             num_tokens = _copy_list(memory, id(source), most)
@@ -86,7 +87,7 @@ class Prompt:
                 num_tokens = _copy_array(memory, source)
             except TypeError:
                 num_tokens = _copy_array(memory, _as_int64(source))
-        if num_tokens < 0:
+        if not 0 <= num_tokens <= MAX_PROMPT_TOKENS:
             raise TokenIdsError(_NOT_TOKENS)
         root = 0
         if lora_name:

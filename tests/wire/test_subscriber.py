@@ -1,0 +1,117 @@
+import asyncio
+import threading
+
+import pytest
+
+from kvevents import (
+    BlockRemoved,
+    KVEventBatch,
+    Notice,
+    NoticeKind,
+    Received,
+    Subscriber,
+    ZmqEventPublisher,
+)
+from kvevents import subscriber as subscriber_module
+from tests.stock import StockPublisher, removed, store_document
+from tests.support import free_endpoint, wait_until
+
+
+def read(subscriber, count):
+    """The next `count` batches, and the kinds of the notices among them."""
+    batches, notices = [], []
+    while len(batches) < count:
+        item = subscriber.get(20)
+        assert item is not None
+        if isinstance(item, Notice):
+            notices.append(item.kind)
+        else:
+            batches.append(item)
+    return batches, notices
+
+
+def test_several_engines_and_ranks_each_come_once_and_in_order():
+    with StockPublisher() as a0, StockPublisher() as a1, StockPublisher(topic=b"t") as b:
+        for publisher in (a0, a1, b):
+            publisher.publish(removed(0))
+        with Subscriber() as subscriber:
+            subscriber.add_engine([a0.events, a1.events], [a0.replay, a1.replay], name="a")
+            subscriber.add_engine(b.events, b.replay, name="b")
+            for seq in range(1, 500):
+                for publisher in (a0, a1, b):
+                    publisher.publish(removed(seq), live=seq % 7 != 0)
+            batches, notices = read(subscriber, 1500)
+    for key in [("a", 0), ("a", 1), ("b", 0)]:
+        own = [item for item in batches if (item.source.engine, item.rank) == key]
+        assert [item.batch.events[0].block_hashes[0] for item in own] == list(range(500))
+    assert NoticeKind.LOST not in notices
+
+
+def test_loss_and_restart_are_announced_where_they_happen():
+    with StockPublisher() as publisher, Subscriber(publisher.events) as subscriber:
+        publisher.await_subscriber()
+        for seq in (0, 3, 0):
+            publisher.seq = seq
+            publisher.publish()
+        items = [subscriber.get(20) for _ in range(6)]
+    told = [item.seq if isinstance(item, Received) else item.kind for item in items]
+    assert told == ["connected", 0, "lost", 3, "restart", 0]
+    assert "batches 1 to 2" in items[2].detail
+
+
+@pytest.mark.parametrize(("from_seq", "first"), [(0, 0), (3, 3), (6, 6), (None, 5)])
+def test_reading_starts_where_asked(from_seq, first):
+    with StockPublisher() as publisher:
+        for _ in range(5):
+            publisher.publish()
+        with Subscriber(publisher.events, publisher.replay, from_seq=from_seq) as subscriber:
+            publisher.await_subscriber()
+            for _ in range(3):
+                publisher.publish()
+            batches, notices = read(subscriber, 8 - first)
+    assert [item.seq for item in batches] == list(range(first, 8))
+    assert notices == [NoticeKind.CONNECTED]
+
+
+def test_a_reader_that_falls_behind_bounds_its_queue_and_misses_nothing(monkeypatch):
+    monkeypatch.setattr(subscriber_module, "MAX_QUEUED_BYTES", 10_000)
+    with StockPublisher() as publisher, Subscriber(publisher.events) as subscriber:
+        publisher.await_subscriber()
+        for _ in range(3000):
+            publisher.publish(store_document(1))
+        wait_until(lambda: subscriber.status()[0].counters.batches)
+        assert subscriber.status()[0].counters.batches < 200
+        monkeypatch.undo()
+        assert [item.seq for item in read(subscriber, 3000)[0]] == list(range(3000))
+
+
+@pytest.mark.parametrize("transport", ["tcp", "ipc", "inproc"])
+async def test_async_iteration_over_each_transport_ends_at_close(transport, tmp_path):
+    events, replay = (
+        {"tcp": free_endpoint(), "ipc": f"ipc://{tmp_path}/{name}", "inproc": f"inproc://{name}"}[
+            transport
+        ]
+        for name in ("events", "replay")
+    )
+    batch, received = KVEventBatch(1.0, [BlockRemoved([5], "GPU")], 0), []
+    with ZmqEventPublisher(0, events, replay, bind=True) as publisher:
+        async with Subscriber(events, replay) as subscriber:
+            asyncio.get_running_loop().call_soon(publisher.publish, batch)
+            async for item in subscriber:
+                if isinstance(item, Received):
+                    received.append(item.batch)
+                    threading.Thread(target=subscriber.close).start()
+    assert received == [batch]
+
+
+def test_a_subscriber_can_bind_and_keeps_prompts_out_of_its_reprs():
+    endpoint = free_endpoint()
+    with (
+        Subscriber(endpoint, bind=True) as subscriber,
+        StockPublisher(endpoint, connect=True) as publisher,
+    ):
+        publisher.await_subscriber()
+        publisher.publish(store_document(1, cache_salt="secret"), rank=2)
+        [item], _ = read(subscriber, 1)
+    assert (item.rank, item.batch.events[0].extra_keys[0]) == (2, ("secret",))
+    assert "secret" not in repr(item)
