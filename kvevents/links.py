@@ -62,7 +62,7 @@ class RankLink:
     def status(self) -> list[StreamStatus]:
         live = self._live
         source = replace(self.source, events=live.endpoint) if live else self.source
-        status = _status(source, self._sequencer)
+        status = status_of(source, self._sequencer)
         status.replay_has_topic = self._replay.has_topic if self._replay else None
         if not self.connected and (self._refused or (live and live.refused)):
             status.reason = "the handshake failed: not a publisher's port, or the keys are wrong"
@@ -137,10 +137,12 @@ class SharedLink:
                 self._senders.pop(key).listener.on_close()
 
     def status(self) -> list[StreamStatus]:
-        statuses = [_status(sender.source, sender.sequencer) for sender in self._senders.values()]
+        statuses = [status_of(sender.source, sender.sequencer) for sender in self._senders.values()]
         if statuses:
             statuses[0].counters.garbage += self._stray.counters.garbage
-        return statuses or [_status(replace(self.source, events=self._live.endpoint), self._stray)]
+        return statuses or [
+            status_of(replace(self.source, events=self._live.endpoint), self._stray)
+        ]
 
     def close(self) -> None:
         self._live.close()
@@ -193,7 +195,7 @@ def _sequence_number(frames: list[zmq.Frame]) -> int | None:
     return int.from_bytes(seq)
 
 
-def _status(source: Source, sequencer: Sequencer) -> StreamStatus:
+def status_of(source: Source, sequencer: Sequencer) -> StreamStatus:
     return StreamStatus(
         engine=source.engine,
         rank=source.rank,

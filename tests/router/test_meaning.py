@@ -1,6 +1,7 @@
 """What events mean, engine by engine."""
 
 import hashlib
+from itertools import pairwise
 
 import msgspec
 import numpy as np
@@ -70,7 +71,7 @@ def test_a_partly_filled_block_extends_a_hit(rank):
 
 
 def test_token_pairs_need_the_token_after_the_block(rank):
-    rank.apply(stored([1, 2], zip(DOC[:32], DOC[1:33], strict=True)))
+    rank.apply(stored([1, 2], pairwise(DOC[:33])))
     assert rank.hit(DOC[:33]) == 32
     assert rank.hit(DOC[:32]) == rank.hit([*DOC[:32], 7, 7]) == 16
 
