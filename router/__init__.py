@@ -3,6 +3,7 @@
 from kvevents.router.errors import NoRankError, OverloadedError
 from kvevents.router.index.prompt import TokenIdsError
 from kvevents.router.placement import Placement
+from kvevents.router.policy import Policy, PolicyError
 from kvevents.router.router import Overlap, Router
 from kvevents.router.status import RankStatus
 
@@ -11,6 +12,8 @@ __all__ = [
     "Overlap",
     "OverloadedError",
     "Placement",
+    "Policy",
+    "PolicyError",
     "RankStatus",
     "Router",
     "TokenIdsError",

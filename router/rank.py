@@ -1,8 +1,9 @@
 """One rank as placement sees it: what it holds, and what it has been sent."""
 
 import ctypes
-from collections import deque
+from collections import OrderedDict, deque
 
+from kvevents.router.clock import prefill_s
 from kvevents.router.index.inference import pin, unpin
 from kvevents.router.index.prompt import STRIDE, Prompt
 from kvevents.router.index.storage import TreeStorage
@@ -25,18 +26,18 @@ class Books(Record):
     cpu_tokens: I64  # cached on the GPU or CPU
     disk_tokens: I64  # cached in any tier
     shared_tokens: I64  # in common with a request in flight
-    cost: F64
 
     # Of the rank.
     num_requests: I64  # that we sent and that have not ended
     num_foreign: I64  # that others sent, by the engine's last report
     prompt_tokens: I64  # of our requests
     active_tokens: I64  # the same, counting shared prefixes once
-    prefill_tokens: I64  # to compute for our requests that have no first token yet
-    backlog_s: F64  # the predicted time for those
-    head_s: F64  # that of the oldest of them
-    head_since: F64
-    capacity_tokens: I64  # 0 while unknown
+    num_prefills: I64  # our requests that have no first token yet
+    prefill_tokens: I64  # to compute for those
+    free_at: F64  # when they should be done, on the policies' clock
+    planned_s: F64  # the prefills of those who are ahead in the queue and wait for this rank
+    capacity_tokens: I64  # by the engine's report, or 0
+    evicts_at_tokens: I64  # the most that it has held since it began to evict, or 0
 
     is_trusted: I64  # whether the view is up to date
     is_guessed: I64  # the engine has no events, so the view holds our guesses
@@ -55,7 +56,9 @@ class Rank:
         self._booked.tree.block_size = STRIDE
         self.books = Books(booked_tree=self._booked.address)
         self.address = ctypes.addressof(self.books)
-        self._prefills: dict[int, tuple[int, float]] = {}  # in the order of arrival
+        self._prefills: OrderedDict[int, tuple[int, float]] = OrderedDict()  # oldest first
+        self._backlog_s = 0.0
+        self._head_since: float | None = None  # the real time at which the oldest got its turn
 
     def begin(self, model: str | None, view: View) -> None:
         """Start from an empty view."""
@@ -66,7 +69,7 @@ class Rank:
         self._guesses: deque[tuple[float, int]] = deque()
         books = self.books
         books.view_tree, books.is_trusted, books.is_guessed = view.storage.address, True, False
-        books.num_foreign = 0
+        books.num_foreign = books.evicts_at_tokens = 0
 
     def guess_from_now_on(self) -> None:
         """For an engine with no events: take each prompt that it has served to stay a while."""
@@ -78,47 +81,61 @@ class Rank:
         return self.view.tree.num_gpu - len(self._guesses)
 
     def book(
-        self, ticket: int, prompt: Prompt, num_tokens: int, prefill_s: float, now: float
+        self, ticket: int, prompt: Prompt, num_tokens: int, now: float, real_now: float
     ) -> int:
-        """Count a request as in flight. Returns what `unbook` needs."""
-        books, booked = self.books, self._booked
+        """Count the request that was last surveyed as in flight. Returns what `unbook` needs."""
+        books, booked, prefills = self.books, self._booked, self._prefills
         books.num_requests += 1
         books.prompt_tokens += num_tokens
-        if not self._prefills:
-            books.head_s, books.head_since = prefill_s, now
-        to_compute = num_tokens - books.cached_tokens
-        self._prefills[ticket] = to_compute, prefill_s
-        books.prefill_tokens += to_compute
-        books.backlog_s += prefill_s
+        cached = books.cached_tokens
+        work_s = prefill_s(cached, num_tokens)
+        if prefills:
+            books.free_at = max(books.free_at, now) + work_s
+        else:
+            books.free_at, self._head_since = now + work_s, real_now
+        prefills[ticket] = num_tokens - cached, work_s
+        self._backlog_s += work_s
+        books.num_prefills += 1
+        books.prefill_tokens += num_tokens - cached
         self.view.in_flight[ticket] = prompt
         tree = booked.tree
         before = tree.num_nodes
-        if before + (needed := num_tokens // STRIDE + 1) > booked.room:
+        if before + (needed := prompt.num_tokens // STRIDE + 1) > booked.room:
             booked.make_room(needed)
         node = pin(booked.address, prompt.address)
         unhashed = num_tokens - prompt.num_tokens
         books.active_tokens += (tree.num_nodes - before) * STRIDE + unhashed
         return node
 
-    def end_prefill(self, ticket: int, now: float) -> None:
-        books, prefills = self.books, self._prefills
-        was_head = ticket == next(iter(prefills))
-        num_tokens, prefill_s = prefills.pop(ticket)
-        books.prefill_tokens -= num_tokens
-        if not prefills:
-            books.backlog_s = books.head_s = 0.0
-            return
-        books.backlog_s -= prefill_s
-        if was_head:
-            books.head_s, books.head_since = next(iter(prefills.values()))[1], now
+    def end_prefill(
+        self, ticket: int, now: float, seen_at: float | None
+    ) -> tuple[float, float] | None:
+        """`seen_at` is the real time of its first token, if known.
 
-    def unbook(self, ticket: int, node: int, num_tokens: int, now: float) -> None:
+        Returns how long the prefill took and what was predicted, if it could be timed.
+        """
+        books, prefills, began_at = self.books, self._prefills, self._head_since
+        was_head = len(prefills) == 1 or ticket == next(iter(prefills))
+        num_tokens, work_s = prefills.pop(ticket)
+        books.num_prefills -= 1
+        books.prefill_tokens -= num_tokens
+        self._backlog_s = self._backlog_s - work_s if prefills else 0.0
+        if was_head:
+            self._head_since = seen_at
+        if not was_head or seen_at is None:
+            # The others may have ended unseen long ago, so their estimate is not wound back.
+            books.free_at = min(books.free_at, now + self._backlog_s)
+            return None
+        books.free_at = now + self._backlog_s
+        return None if began_at is None else (seen_at - began_at, work_s)
+
+    def unbook(self, ticket: int, node: int, num_tokens: int, now: float, real_now: float) -> None:
         books, booked, view = self.books, self._booked, self.view
         prompt = view.in_flight.pop(ticket)
         if ticket in self._prefills:
-            self.end_prefill(ticket, now)
+            self.end_prefill(ticket, now, None)
         elif books.is_guessed:
-            self._guess(prompt, now)
+            self._guess(prompt, real_now)
         if view.wants_ended_prompts:
             view.just_ended.append(prompt)
         books.num_requests -= 1

@@ -1,25 +1,29 @@
 """The router as a library."""
 
+import asyncio
 import threading
-from collections.abc import Collection
+from functools import partial
 from time import monotonic
 from typing import NamedTuple, Self
 
-from kvevents.follower import Follower, PollingThread
+from kvevents.follower import TICK_S, Follower, PollingThread
 from kvevents.keys import ClientKeys
+from kvevents.router.booking import Booking
+from kvevents.router.errors import NoRankError
 from kvevents.router.feed import Feed
-from kvevents.router.fleet import Fleet, RankKey
+from kvevents.router.fleet import Exclusions, Fleet, RankKey
 from kvevents.router.index.prompt import Media, Prompt, TokenIds
 from kvevents.router.index.view import MAX_BLOCKS_PER_RANK
 from kvevents.router.placement import Desk, Placement
 from kvevents.router.placer import Placer
-from kvevents.router.policy.base import Policy
-from kvevents.router.policy.default import DefaultPolicy
+from kvevents.router.policy import Policy, make_policy
 from kvevents.router.pool import survey
+from kvevents.router.queue import MAX_WAIT_S
 from kvevents.router.status import RankStatus, describe
 from kvevents.sources import Endpoints
 
 _TIDY_EVERY_S = 2.0
+_QUEUE_TICK_S = 0.005
 
 
 class Overlap(NamedTuple):
@@ -31,18 +35,25 @@ class Overlap(NamedTuple):
 
 
 class Router:
-    """Follows engines in a thread of its own. Any thread may call any method."""
+    """Follows engines in a thread of its own. Any thread may call any method.
+
+    Args:
+        policy: A `Policy`, or a name such as "llm-d" or "dynamo:prefill_load_scale=16".
+        max_wait_s: `acquire` refuses a request that would have to wait for longer.
+        booking_ttl_s: A placement that is never released counts as load for this long.
+    """
 
     def __init__(
         self,
         *,
-        policy: Policy | None = None,
+        policy: Policy | str = "default",
+        max_wait_s: float = MAX_WAIT_S,
         booking_ttl_s: float = 900,
         max_blocks_per_rank: int = MAX_BLOCKS_PER_RANK,
     ) -> None:
         self._lock = threading.Lock()
         self._fleet = Fleet(max_blocks_per_rank, self._lock)
-        self._placer = Placer(self._fleet, policy or DefaultPolicy())
+        self._placer = Placer(self._fleet, make_policy(policy), max_wait_s)
         self._desk = Desk(self._placer, self._lock)
         self._booking_ttl_s = booking_ttl_s
         self._tidy_at = 0.0
@@ -151,19 +162,17 @@ class Router:
         *,
         model: str | None = None,
         media: Media = (),
-        exclude: Collection[RankKey] = (),
+        exclude: Exclusions = (),
         num_tokens: int = 0,
     ) -> Placement:
         """Book the best rank at once. With `num_tokens` and no token ids, load alone decides."""
         prompt = Prompt(self._fleet.seed, token_ids, lora_name, cache_salt, media)
-        desk = self._desk
+        booking, desk = Booking(prompt, num_tokens, model, exclude), self._desk
         with self._lock:
             if desk.abandoned:
                 desk.release_abandoned()
-            num_tokens = prompt.num_tokens or num_tokens
-            return Placement(
-                desk, self._placer.place(prompt, num_tokens, monotonic(), model, exclude)
-            )
+            self._placer.place(booking, monotonic())
+        return Placement(desk, booking)
 
     async def acquire(
         self,
@@ -173,18 +182,39 @@ class Router:
         *,
         model: str | None = None,
         media: Media = (),
-        exclude: Collection[RankKey] = (),
+        exclude: Exclusions = (),
         num_tokens: int = 0,
     ) -> Placement:
-        return self.place(
-            token_ids,
-            lora_name,
-            cache_salt,
-            model=model,
-            media=media,
-            exclude=exclude,
-            num_tokens=num_tokens,
-        )
+        """As `place`, but while the best rank is busy the request waits here, shortest first.
+
+        Raises `OverloadedError` at once if the wait would be too long. Cancelling leaves no trace.
+        """
+        prompt = Prompt(self._fleet.seed, token_ids, lora_name, cache_salt, media)
+        booking, desk = Booking(prompt, num_tokens, model, exclude), self._desk
+        with self._lock:
+            if desk.abandoned:
+                desk.release_abandoned()
+            if self._placer.submit(booking, monotonic()):
+                return Placement(desk, booking)
+            woken = asyncio.Event()
+            booking.wake = partial(desk.wake, asyncio.get_running_loop(), woken)
+        try:
+            await woken.wait()
+        except asyncio.CancelledError:
+            with self._lock:
+                self._placer.release(booking, monotonic())
+            raise
+        except GeneratorExit:  # from a finalizer, so perhaps with the lock held
+            desk.abandoned.append(booking)
+            raise
+        if booking.error is not None:
+            raise booking.error
+        return Placement(desk, booking)
+
+    @property
+    def num_queued(self) -> int:
+        """How many calls of `acquire` are waiting."""
+        return self._placer.queue.size
 
     def status(self) -> list[RankStatus]:
         streams, fleet = self._follower.status(), self._fleet
@@ -198,6 +228,8 @@ class Router:
     def close(self) -> None:
         self._thread.stop()
         self._follower.close()
+        with self._lock:
+            self._placer.queue.fail_all(NoRankError("the router has been closed"))
 
     def __enter__(self) -> Self:
         return self
@@ -206,7 +238,12 @@ class Router:
         self.close()
 
     def _follow(self) -> None:
-        self._follower.poll()
+        queue = self._placer.queue
+        self._follower.poll(_QUEUE_TICK_S if queue.size else TICK_S)
+        if queue.size and monotonic() >= queue.due_at:
+            with self._lock:
+                self._desk.release_abandoned()
+                queue.dispatch(monotonic())
         if (now := monotonic()) >= self._tidy_at:
             self._tidy_at = now + min(_TIDY_EVERY_S, self._booking_ttl_s)
             self._tidy(now)
@@ -214,7 +251,7 @@ class Router:
     def _tidy(self, now: float) -> None:
         with self._lock:
             self._desk.release_abandoned()
-            self._placer.release_older_than(self._booking_ttl_s, now)
+            self._placer.release_older_than(self._booking_ttl_s, monotonic())
             ranks = list(self._fleet.ranks.values())
             for rank in ranks:
                 rank.expire_guesses(now)

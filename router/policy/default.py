@@ -1,16 +1,78 @@
 """The default: the least delay, to this request and to those that it holds up."""
 
-from kvevents.router.native import inline, kernel, load64
+import ctypes
+import math
+from typing import Annotated
+
+import numpy as np
+
+from kvevents.router.clock import DECODE_TOKEN_S, STEP_S, Clock, prefill_s
+from kvevents.router.index.prompt import hashed_at, key_of
+from kvevents.router.index.tree import tree_at
+from kvevents.router.native import (
+    F64,
+    I64,
+    Record,
+    accessor,
+    helper,
+    inline,
+    kernel,
+    load64,
+    record,
+)
+from kvevents.router.policy.base import Policy, Request
 from kvevents.router.pool import Pool
 from kvevents.router.rank import Books, books_at
 
-STEP_S, TOKEN_S, PAIR_S, DECODE_TOKEN_S = 0.006, 25e-6, 1.05e-9, 45e-9
 CPU_WORTH, DISK_WORTH = 0.75, 0.25  # of a token cached on the GPU
+OUTPUT_TOKENS = 256  # room that is left for each answer
+_NUM_RENTS = 4096
+_MIN_EVICTIONS = 64
+
+inline(prefill_s)
+F32 = Annotated[float, ctypes.c_float]
 
 
-@inline
-def prefill_s(cached: float, num_tokens: int) -> float:
-    return STEP_S + (num_tokens - cached) * (TOKEN_S + PAIR_S * (cached + num_tokens) / 2)
+@record
+class Terms(Record):
+    """One rank's cost, in seconds of the policies' clock."""
+
+    backlog: F32  # the prefills ahead of this one
+    prefill: F32  # its own
+    displaced: F32  # what that work takes from the whole fleet
+    stalled: F32  # the decodes that it interrupts on this rank
+    decode: F32  # reading the rank's running requests, in every step
+    memory: F32  # having to wait for blocks
+    credit: F32  # towards copying a prefix whose requests have long paid for crowding
+
+
+@record
+class Rent(Record):
+    """What requests have paid to stay with a prefix on a crowded rank."""
+
+    key: I64
+    paid_s: F64
+
+
+@record
+class State(Record):
+    terms: I64
+    rents: I64
+    turn: I64  # ties go to each rank in turn
+    ready_at: F64  # when the chosen rank should get the request
+    w0: F64
+    w1: F64
+    w2: F64
+    w3: F64
+    w4: F64
+    w5: F64
+    w6: F64
+    w7: F64
+    w8: F64
+    w9: F64
+
+
+terms_at, rent_at, state_at = accessor(Terms), accessor(Rent), accessor(State)
 
 
 @inline
@@ -20,34 +82,128 @@ def _worth(books: Books) -> float:
     return books.cached_tokens + CPU_WORTH * on_cpu + DISK_WORTH * on_disk
 
 
+@helper
+def _overflow(books: Books, num_tokens: int) -> float:
+    """The share of its capacity by which the request would overfill the rank."""
+    view = tree_at(books.view_tree, 0)
+    # Once blocks that we saw stored are leaving in numbers, the cache is full and we see it all.
+    if view.num_departed >= max(_MIN_EVICTIONS, view.num_gpu // 8) and not books.is_guessed:
+        books.evicts_at_tokens = max(books.evicts_at_tokens, view.num_gpu * view.block_size)
+    capacity = books.capacity_tokens if books.capacity_tokens else books.evicts_at_tokens
+    # A hybrid model's memory does not go by tokens.
+    if capacity == 0 or books.num_requests == 0 or view.num_groups:
+        return 0.0
+    answers = (books.num_requests + 1) * min(OUTPUT_TOKENS, capacity // 1024)
+    needed = books.active_tokens + answers + num_tokens - books.shared_tokens
+    return max(0.0, needed / capacity - 1)
+
+
 @kernel()
-def _cheapest(pool_address: int, size: int, num_tokens: int, now: float, first: int) -> int:
-    total = 0
+def _cheapest(
+    state_address: int,
+    pool_address: int,
+    size: int,
+    prompt_address: int,
+    num_tokens: int,
+    best_hit: int,
+    num_queued: int,
+    is_new: int,
+    now: float,
+) -> int:
+    state = state_at(state_address, 0)
+    num_requests = num_queued
     for i in range(size):
         books = books_at(load64(pool_address, i), 0)
-        total += books.num_requests + books.num_foreign
-    best, least = 0, 1e300
+        num_requests += books.num_requests + books.num_foreign
+    price = state.w0 + state.w1 * num_requests / size
+    key = key_of(hashed_at(prompt_address, 0), best_hit)
+    rent = rent_at(state.rents, key & (_NUM_RENTS - 1))
+    paid_s = rent.paid_s if rent.key == key else 0.0
+    warm_s = STEP_S + prefill_s(best_hit, num_tokens)
+
+    state.turn += 1
+    best, least, least_cold_decode = 0, math.inf, math.inf
     for turn in range(size):
-        i = (first + turn) % size
-        books = books_at(load64(pool_address, i), 0)
+        i = (state.turn + turn) % size
+        books, terms = books_at(load64(pool_address, i), 0), terms_at(state.terms, i)
+        own_s = STEP_S + prefill_s(_worth(books), num_tokens)
+        overflow = _overflow(books, num_tokens)
         count = books.num_requests + books.num_foreign
-        cost = books.backlog_s - min(now - books.head_since, 0.9 * books.head_s)
-        cost += prefill_s(_worth(books), num_tokens) * (2 + 0.5 * total / size + 0.03 * count)
-        cost += 30 * DECODE_TOKEN_S * (books.prompt_tokens + books.num_foreign * num_tokens)
-        over = books.active_tokens + 256 * count + num_tokens - books.shared_tokens
-        over -= books.capacity_tokens
-        if books.capacity_tokens and count and over > 0:
-            cost += 1 + 10 * over / books.capacity_tokens
-        books.cost = cost
+        kv_tokens = books.prompt_tokens + books.num_foreign * num_tokens
+        terms.backlog = state.w9 * max(0.0, books.free_at - now) + books.planned_s
+        terms.prefill = own_s
+        terms.displaced = own_s * price
+        terms.stalled = own_s * state.w2 * count
+        terms.decode = state.w3 * DECODE_TOKEN_S * (kv_tokens + state.w8 * count)
+        terms.memory = state.w4 + state.w5 * overflow if overflow else 0.0
+        terms.credit = 0.0 - min(state.w7 * paid_s, max(0.0, own_s - warm_s) * (1 + price))
+        cost = terms.backlog + terms.prefill + terms.displaced + terms.stalled
+        cost += terms.decode + terms.memory + terms.credit
         if cost < least:
             best, least = i, cost
+        if books.cached_tokens < best_hit:
+            least_cold_decode = min(least_cold_decode, terms.decode)
+
+    books, terms = books_at(load64(pool_address, best), 0), terms_at(state.terms, best)
+    if is_new and books.cached_tokens < best_hit:
+        rent.key, rent.paid_s = key, 0.0
+    elif is_new and terms.decode > least_cold_decode:
+        rent.key, rent.paid_s = key, paid_s + terms.decode - least_cold_decode
+    is_closed = terms.memory > 0 or books.planned_s > 0
+    state.ready_at = math.inf if is_closed else books.free_at - state.w6
     return best
 
 
-class DefaultPolicy:
-    def __init__(self) -> None:
-        self._turn = 0  # ties go to each rank in turn
+_TERMS_BYTES = ctypes.sizeof(Terms)
 
-    def choose(self, pool: Pool, num_tokens: int, now: float) -> int:
-        self._turn += 1
-        return _cheapest(pool.address, pool.size, num_tokens, now, self._turn)
+
+class DefaultPolicy(Policy):
+    aging = 0.3
+
+    def __init__(self) -> None:
+        self._rents = (Rent * _NUM_RENTS)()
+        self._state = State(
+            rents=ctypes.addressof(self._rents),
+            w0=1,
+            w1=0.5,
+            w2=0.03,
+            w3=30,
+            w4=1,
+            w5=10,
+            w6=0.05,
+            w7=1,
+            w8=0,
+            w9=1,
+        )
+        self._address = ctypes.addressof(self._state)
+        self._terms = bytearray()
+
+    def choose(self, pool: Pool, request: Request, clock: Clock) -> int:
+        if (num_bytes := pool.size * _TERMS_BYTES) > len(self._terms):
+            self._terms = bytearray(num_bytes)
+            self._state.terms = ctypes.addressof(ctypes.c_char.from_buffer(self._terms))
+        position = _cheapest(
+            self._address,
+            pool.address,
+            pool.size,
+            request.prompt.address,
+            request.num_tokens,
+            request.best_cached_tokens,
+            request.num_queued,
+            0 if request.costs else 1,
+            clock.now,
+        )
+        request.costs = self._terms[:num_bytes]
+        return position
+
+    def hold_until(self, pool: Pool, request: Request, clock: Clock) -> float:
+        ready_at = self._state.ready_at
+        # An estimate that nothing checks must not throttle a fleet that is faster.
+        return 0.0 if clock.now < ready_at < math.inf and clock.is_guessing else ready_at
+
+    def priority(self, request: Request, clock: Clock) -> float:
+        return prefill_s(request.best_cached_tokens, request.num_tokens) + self.aging * clock.now
+
+    def explain(self, request: Request) -> list[dict[str, float]]:
+        rows = np.frombuffer(request.costs, np.dtype(Terms)).tolist()
+        return [dict(zip(Terms.__annotations__, row, strict=True)) for row in rows]

@@ -1,0 +1,145 @@
+"""Requests that wait in the router, where a short one can still pass a long one."""
+
+import math
+from bisect import bisect_left, insort
+from collections.abc import Callable
+from operator import attrgetter
+
+from kvevents.router.booking import Booking
+from kvevents.router.clock import Clock, prefill_s
+from kvevents.router.errors import OverloadedError
+from kvevents.router.policy import Policy
+from kvevents.router.rank import Rank
+
+MAX_WAIT_S = 60.0
+MAX_WAITERS = 2**14  # for each model
+_REFRESH_S = 0.1  # a new rank or a changed cache is noticed within this time
+_NUM_FRESH_LOOKS = 16
+
+_priority = attrgetter("priority")
+
+
+class Line:
+    """The waiters for one model, so that an overloaded model holds up no other."""
+
+    def __init__(self) -> None:
+        self.waiters: list[Booking] = []  # the most urgent first
+        self.work_s = 0.0
+
+
+class Queue:
+    """Its owner calls `dispatch` when a rank has less to do, and at `due_at`, in real time."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        clock: Clock,
+        choose: Callable[[Booking], None],
+        book: Callable[[Booking, float], None],
+        max_wait_s: float,
+    ) -> None:
+        self.size = 0
+        self.due_at = math.inf
+        self._policy, self._clock, self._choose, self._book = policy, clock, choose, book
+        self._max_wait_s = max_wait_s
+        self._lines: dict[str | None, Line] = {}
+
+    def join(self, booking: Booking, now: float) -> bool:
+        """Take in a request whose rank has just been chosen. True if it need not wait after all."""
+        priority = self._policy.priority(booking, self._clock), booking.ticket
+        line = self._lines.get(booking.model) or self._lines.setdefault(booking.model, Line())
+        booking.priority, booking.queued_at, booking.held_until = priority, now, 0.0
+        booking.work_s = prefill_s(booking.rank.books.cached_tokens, booking.num_tokens)
+        booking.wake = booking.error = None
+        insort(line.waiters, booking, key=_priority)
+        line.work_s += booking.work_s
+        self.size += 1
+        self._serve(line, now, None)
+        if booking.error is not None:
+            raise booking.error
+        if booking.priority is not None and (excess := self._excess(line, booking, now)):
+            self._remove(booking)
+            raise OverloadedError(f"the fleet is overloaded: {excess}; retry later or add ranks")
+        return booking.priority is None
+
+    def withdraw(self, booking: Booking, now: float) -> None:
+        self._remove(booking)
+        self.due_at = now  # it may have stood in another's way
+
+    def dispatch(self, now: float, relieved: Rank | None = None) -> None:
+        self._clock.advance(now)
+        self.due_at = math.inf
+        for line in list(self._lines.values()):
+            self._serve(line, now, relieved)
+
+    def fail_all(self, error: Exception) -> None:
+        for line in list(self._lines.values()):
+            for waiter in line.waiters[::-1]:
+                self._dismiss(waiter, error)
+
+    def _excess(self, line: Line, newcomer: Booking, now: float) -> str:
+        """Only newcomers are refused, so whoever got in is served."""
+        others_s = (line.work_s - newcomer.work_s) * self._clock.slowness / newcomer.pool.size
+        if others_s > self._max_wait_s:
+            return f"{others_s:.3g} s of prefill for each rank is waiting"
+        if (waited_s := now - line.waiters[0].queued_at) > self._max_wait_s:
+            return f"the next request in line has waited for {waited_s:.3g} s"
+        return f"{MAX_WAITERS:,} requests are waiting" if len(line.waiters) > MAX_WAITERS else ""
+
+    def _serve(self, line: Line, now: float, relieved: Rank | None) -> None:
+        """Book those near the front whose rank is ready. The others are planned onto theirs.
+
+        Choosing again takes a pass over the fleet. Past the very front, that is spent only on the
+        first in line for a rank that may have become ready, so the whole stays linear.
+        """
+        clock, num_ranks = self._clock, line.waiters[0].pool.size
+        depth = max(1, self._policy.lookahead * num_ranks)
+        claimed: set[Rank] = set()
+        position, soonest = 0, math.inf
+        while position < min(depth, len(line.waiters)) and len(claimed) < num_ranks:
+            waiter = line.waiters[position]
+            may_be_ready = waiter.rank is relieved or waiter.held_until <= clock.now
+            is_due = may_be_ready and waiter.rank not in claimed
+            if (position < _NUM_FRESH_LOOKS or is_due) and self._try(waiter, line, now):
+                continue
+            if waiter.rank not in claimed:
+                claimed.add(waiter.rank)
+                soonest = min(soonest, waiter.held_until)
+            waiter.rank.books.planned_s += waiter.work_s
+            position += 1
+        for rank in claimed:
+            rank.books.planned_s = 0.0
+        if line.waiters:
+            self.due_at = min(self.due_at, now + min(_REFRESH_S, clock.real_s(soonest) + 1e-6))
+
+    def _try(self, waiter: Booking, line: Line, now: float) -> bool:
+        """True if it has left the queue."""
+        try:
+            self._choose(waiter)
+            waiter.held_until = self._policy.hold_until(waiter.pool, waiter, self._clock)
+        except Exception as error:  # the waiter's affair, not that of whoever made us look
+            self._dismiss(waiter, error)
+            return True
+        if waiter.held_until > self._clock.now:
+            work_s = prefill_s(waiter.rank.books.cached_tokens, waiter.num_tokens)
+            line.work_s += work_s - waiter.work_s
+            waiter.work_s = work_s
+            return False
+        self._book(waiter, now)
+        self._dismiss(waiter, None)
+        return True
+
+    def _dismiss(self, waiter: Booking, error: Exception | None) -> None:
+        self._remove(waiter)
+        waiter.error, wake, waiter.wake = error, waiter.wake, None
+        if wake is not None:
+            wake(waiter)
+
+    def _remove(self, waiter: Booking) -> None:
+        line = self._lines[waiter.model]
+        del line.waiters[bisect_left(line.waiters, _priority(waiter), key=_priority)]
+        line.work_s -= waiter.work_s
+        waiter.priority = None
+        self.size -= 1
+        if not line.waiters:
+            del self._lines[waiter.model]
