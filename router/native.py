@@ -129,6 +129,13 @@ def _prefetch(typing: Any, address: Any) -> Any:
     return types.void(types.int64), generate
 
 
+def _trailing_zeros(typing: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.cttz(args[0], ir.IntType(1)(0))
+
+    return types.int64(types.int64), generate
+
+
 def _address_of(typing: Any, buffer: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         data = context.make_array(buffer)(context, builder, args[0]).data
@@ -142,6 +149,7 @@ load8, load32, load64 = _loader(8), _loader(32), _loader(64)
 load32_big, load64_big = _loader(32, swap=True), _loader(64, swap=True)
 store32, store64 = _storer(32), _storer(64)
 prefetch = cast(Callable[[int], None], intrinsic(_prefetch))
+trailing_zeros = cast(Callable[[int], int], intrinsic(_trailing_zeros))
 address_of = cast(Callable[[Any], int], intrinsic(_address_of))  # of bytes or an array
 
 BYTES = numba.typeof(b"")

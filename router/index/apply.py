@@ -24,6 +24,7 @@ from kvevents.router.index.tree import (
     adopt,
     copies,
     drop,
+    expect_pruning,
     find_hash,
     group_at,
     hold,
@@ -35,7 +36,6 @@ from kvevents.router.index.tree import (
 )
 from kvevents.router.native import helper, inline, kernel, load64
 
-_AHEAD = 8  # blocks whose slots are fetched before they are needed
 _MAX_END = 2**30
 _FULL = (0, *map(code_of, ("full_attention", "mla_attention", "sink_full_attention")))
 _SLIDING = tuple(map(code_of, ("sliding_window", "sliding_window_mla")))
@@ -131,8 +131,12 @@ def _name_blocks(tree: Tree, event: Event, parent: int, place: int, counts: bool
     if parent == ROOT:
         key = event.adapter ^ event.salt ^ hash_tokens(tree.seed, event.tokens, event.lead, 0)
         end = event.lead
+    expected = key
+    for i in range(event.num_hashes):  # waiting for memory once, not for each block in turn
+        expected ^= hash_tokens(tree.seed, tokens + 4 * size * i, size, end + size * i)
+        expect(tree.by_key, expected)
+        expect(tree.by_hash, load64(event.hashes, i))
     for i in range(event.num_hashes):
-        expect(tree.by_hash, load64(event.hashes, min(i + _AHEAD, event.num_hashes - 1)))
         key ^= hash_tokens(tree.seed, tokens + 4 * size * i, size, end)
         end += size
         hash = load64(event.hashes, i)
@@ -222,13 +226,14 @@ def _remove(tree: Tree, event: Event) -> None:
     if side and event.place != GPU:
         return
     place = SIDE_GROUP if side else event.place
+    expect_pruning(tree, event.num_hashes)
     for i in range(event.num_hashes):
-        expect(tree.by_hash, load64(event.hashes, min(i + _AHEAD, event.num_hashes - 1)))
+        expect(tree.by_hash, load64(event.hashes, i))
+    for i in range(event.num_hashes):
         hash = load64(event.hashes, i)
         number = find_hash(tree, side_hash(hash, event.group) if side else hash)
         if number:
             drop(tree, number, place)
-            expect(tree.by_key, node_at(tree.nodes, number).key)
             prune_later(tree, number)
 
 

@@ -8,12 +8,23 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvevents.router.index.table import copy_entries
-from kvevents.router.index.tree import GPU, MAX_GROUPS, NUM_DEPARTED, ROOT, Group, Node, Tree
+from kvevents.router.index.table import BUCKET_BYTES, BUCKET_SLOTS, Table, insert
+from kvevents.router.index.tree import (
+    GPU,
+    MAX_GROUPS,
+    NUM_DEPARTED,
+    ROOT,
+    Group,
+    Node,
+    Tree,
+    node_at,
+    tree_at,
+)
+from kvevents.router.native import accessor, kernel
 
 NO_LOCK = nullcontext()
-_MAX_LOAD = 0.72
-_FIRST_ROOM = 360  # fills one page of each table
+_MAX_LOAD = 0.62
+_FIRST_ROOM = 230  # both tables then fit in one page
 _NODE_BYTES = ctypes.sizeof(Node)
 
 
@@ -55,7 +66,7 @@ class TreeStorage:
         """Make sure that this many more nodes fit. `readers` are shut out only for a swap."""
         if (needed := self.tree.num_nodes + num_nodes) > self.room:
             # Small steps once a table is large, as its empty slots are a good part of the memory.
-            self._grow(max(needed, self.room + min(self.room, max(4096, self.room // 5))), readers)
+            self._grow(max(needed, self.room + min(self.room, max(4096, self.room // 3))), readers)
 
     def nodes(self) -> NDArray[Any]:
         """A copy of the nodes after the root. A free one has no copies."""
@@ -66,13 +77,24 @@ class TreeStorage:
         if _NODE_BYTES * (room + 1) > len(nodes.buffer):
             nodes = Pages(4 * _NODE_BYTES * room)
             ctypes.memmove(nodes.address, tree.nodes, _NODE_BYTES * tree.num_used)
-        size = int(room / _MAX_LOAD) + 1
-        slots = Pages(2 * 8 * size)
-        tables = [(tree.by_hash, slots.address), (tree.by_key, slots.address + 8 * size)]
-        for table, address in tables:
-            copy_entries(table.slots, table.size, address, size)
+        size = int(room / _MAX_LOAD / BUCKET_SLOTS) + 1
+        buckets = Pages(2 * BUCKET_BYTES * size)
+        by_hash, by_key = (Table(buckets.address + i * BUCKET_BYTES * size, size) for i in (0, 1))
+        _fill_tables(self.address, ctypes.addressof(by_hash), ctypes.addressof(by_key))
         with readers:
-            tree.nodes = nodes.address
-            for table, address in tables:
-                table.slots, table.size = address, size
-        self._nodes, self._slots, self.room = nodes, slots, room
+            tree.nodes, tree.by_hash, tree.by_key = nodes.address, by_hash, by_key
+        self._nodes, self._buckets, self.room = nodes, buckets, room
+
+
+_table_at = accessor(Table)
+
+
+@kernel(nogil=True)
+def _fill_tables(tree_address: int, by_hash: int, by_key: int) -> None:
+    tree = tree_at(tree_address, 0)
+    for number in range(1, tree.num_used):
+        node = node_at(tree.nodes, number)
+        if node.hash:
+            insert(_table_at(by_hash, 0), node.hash, number)
+        if node.key:
+            insert(_table_at(by_key, 0), node.key, number)

@@ -1,85 +1,95 @@
-"""A hash table from a random 64-bit word to node numbers, with linear probing.
+"""A hash table from a random 64-bit word to node numbers. The nodes themselves hold the words.
 
-A slot holds the word's top half and a node number, or zero. The node has the whole word. The top
-half alone fixes a slot's home, so deleting and growing never have to visit a node.
+A bucket is 32 bytes: a head, and six node numbers. The head has a one-byte tag for each of them,
+zero if free, and a count of the entries that found this bucket full and went on. All six tags are
+compared at once, so there is next to no branch to mispredict, and deleting leaves no tombstone.
 """
 
 from kvevents.router.native import (
     I64,
     Record,
-    helper,
     inline,
-    kernel,
+    load32,
     load64,
     prefetch,
     record,
+    store32,
     store64,
+    trailing_zeros,
 )
 
-LOW_HALF = 0xFFFFFFFF
+BUCKET_BYTES, BUCKET_SLOTS = 32, 6
+_EACH_TAG = 0x010101010101
+_PASSED = 1 << 48  # one more in the head's count
 
 
 @record
 class Table(Record):
-    slots: I64
+    buckets: I64
     size: I64
 
 
 @inline
-def home(size: int, word: int) -> int:
-    return (word >> 32 & LOW_HALF) * size >> 32
+def home(table: Table, word: int) -> int:
+    """The address of the first bucket to look in."""
+    return table.buckets + BUCKET_BYTES * ((word >> 32 & 0xFFFFFFFF) * table.size >> 32)
 
 
 @inline
-def after(size: int, slot: int) -> int:
-    return slot + 1 if slot + 1 < size else 0
+def after(table: Table, bucket: int) -> int:
+    bucket += BUCKET_BYTES
+    return bucket if bucket < table.buckets + BUCKET_BYTES * table.size else table.buckets
 
 
 @inline
-def may_hold(entry: int, word: int) -> bool:
-    return (entry ^ word) >> 32 == 0
+def tag_of(word: int) -> int:
+    return max(1, word & 0xFF)
+
+
+@inline
+def slots_tagged(bucket: int, tag: int) -> int:
+    """A set of slots, as the top bit of each one's byte."""
+    unlike, low = load64(bucket, 0) ^ tag * _EACH_TAG, 0x7F * _EACH_TAG
+    return ~((unlike & low) + low | unlike) & 0x80 * _EACH_TAG
+
+
+@inline
+def first_node(bucket: int, slots: int) -> int:
+    return load32(bucket + 8, trailing_zeros(slots) >> 3)
+
+
+@inline
+def was_passed(bucket: int) -> bool:
+    return load64(bucket, 0) >> 48 != 0
 
 
 @inline
 def expect(table: Table, word: int) -> None:
-    """Start fetching a slot that will be needed shortly."""
-    prefetch(table.slots + 8 * home(table.size, word))
-
-
-@inline
-def _put(slots: int, size: int, entry: int) -> None:
-    slot = home(size, entry)
-    while load64(slots, slot):
-        slot = after(size, slot)
-    store64(slots, slot, entry)
+    """Start fetching a bucket that will be needed shortly."""
+    prefetch(home(table, word))
 
 
 @inline
 def insert(table: Table, word: int, node: int) -> None:
-    _put(table.slots, table.size, word & ~LOW_HALF | node)
+    bucket = home(table, word)
+    while not slots_tagged(bucket, 0):
+        store64(bucket, 0, load64(bucket, 0) + _PASSED)
+        bucket = after(table, bucket)
+    slot = trailing_zeros(slots_tagged(bucket, 0)) >> 3
+    store64(bucket, 0, load64(bucket, 0) | tag_of(word) << 8 * slot)
+    store32(bucket + 8, slot, node)
 
 
-@helper
+@inline
 def delete(table: Table, word: int, node: int) -> None:
-    """Remove an entry that is there, and close the gap so that no tombstone is left."""
-    slots, size = table.slots, table.size
-    gap = home(size, word)
-    while load64(slots, gap) & LOW_HALF != node:
-        gap = after(size, gap)
-    slot = after(size, gap)
-    distance = 1  # from the gap to the slot
-    while load64(slots, slot):
-        entry = load64(slots, slot)
-        displacement = slot - home(size, entry)
-        if displacement + (size if displacement < 0 else 0) >= distance:
-            store64(slots, gap, entry)
-            gap, distance = slot, 0
-        slot, distance = after(size, slot), distance + 1
-    store64(slots, gap, 0)
-
-
-@kernel(nogil=True)
-def copy_entries(old_slots: int, old_size: int, slots: int, size: int) -> None:
-    for slot in range(old_size):
-        if load64(old_slots, slot):
-            _put(slots, size, load64(old_slots, slot))
+    """Remove an entry that is there."""
+    bucket = home(table, word)
+    while True:
+        slots = slots_tagged(bucket, tag_of(word))
+        while slots:
+            if first_node(bucket, slots) == node:
+                store64(bucket, 0, load64(bucket, 0) & ~(0xFF << trailing_zeros(slots) - 7))
+                return
+            slots &= slots - 1
+        store64(bucket, 0, load64(bucket, 0) - _PASSED)
+        bucket = after(table, bucket)

@@ -9,13 +9,16 @@ A node lives while something holds a copy of it or refers to it. Three kinds are
 """
 
 from kvevents.router.index.table import (
-    LOW_HALF,
     Table,
     after,
     delete,
+    expect,
+    first_node,
     home,
     insert,
-    may_hold,
+    slots_tagged,
+    tag_of,
+    was_passed,
 )
 from kvevents.router.native import (
     I32,
@@ -26,7 +29,6 @@ from kvevents.router.native import (
     helper,
     inline,
     load32,
-    load64,
     record,
     store32,
 )
@@ -93,32 +95,34 @@ def copies(node: Node, place: int) -> int:
 
 
 @inline
+def _find(tree: Tree, table: Table, word: int, is_key: bool) -> int:
+    bucket, found = home(table, word), ROOT
+    for _ in range(table.size):
+        slots = slots_tagged(bucket, tag_of(word))
+        while slots:
+            number = first_node(bucket, slots)
+            node = node_at(tree.nodes, number)
+            if (node.key if is_key else node.hash) == word:
+                # An engine may split equal prefixes by something that it does not publish.
+                if not is_key or copies(node, GPU):
+                    return number
+                found = number if node.copies or not found else found
+            slots &= slots - 1
+        if not was_passed(bucket):
+            break
+        bucket = after(table, bucket)
+    return found
+
+
+@inline
 def find_hash(tree: Tree, hash: int) -> int:
-    slots, size = tree.by_hash.slots, tree.by_hash.size
-    slot = home(size, hash)
-    while load64(slots, slot):
-        entry = load64(slots, slot)
-        if may_hold(entry, hash) and node_at(tree.nodes, entry & LOW_HALF).hash == hash:
-            return entry & LOW_HALF
-        slot = after(size, slot)
-    return ROOT
+    return _find(tree, tree.by_hash, hash, False)
 
 
 @inline
 def find_key(tree: Tree, key: int) -> int:
-    """An engine may split equal prefixes by what it does not publish; prefer the one best held."""
-    slots, size = tree.by_key.slots, tree.by_key.size
-    slot, found = home(size, key), ROOT
-    while load64(slots, slot):
-        entry = load64(slots, slot)
-        node = node_at(tree.nodes, entry & LOW_HALF)
-        if may_hold(entry, key) and node.key == key:
-            if copies(node, GPU):
-                return entry & LOW_HALF
-            if node.copies or not found:
-                found = entry & LOW_HALF
-        slot = after(size, slot)
-    return found
+    """Of several nodes with this key, the one that is best held."""
+    return _find(tree, tree.by_key, key, True)
 
 
 @inline
@@ -202,7 +206,7 @@ def prune(tree: Tree, number: int) -> None:
             delete(tree.by_hash, node.hash, number)
         if node.key:
             delete(tree.by_key, node.key, number)
-        parent = int(node.parent)
+        parent, node.hash, node.key = int(node.parent), 0, 0
         node.parent, tree.free = tree.free, number
         tree.num_nodes -= 1
         number, node = parent, node_at(tree.nodes, parent)
@@ -220,6 +224,15 @@ def prune_later(tree: Tree, number: int) -> None:
     if oldest:
         node_at(tree.nodes, oldest).references -= 1
         prune(tree, oldest)
+
+
+@inline
+def expect_pruning(tree: Tree, count: int) -> None:
+    """Start fetching what that many calls of `prune_later` will need."""
+    for i in range(min(count, NUM_DEPARTED)):
+        node = node_at(tree.nodes, load32(tree.departed, (tree.num_departed + i) % NUM_DEPARTED))
+        expect(tree.by_hash, node.hash)
+        expect(tree.by_key, node.key)
 
 
 @inline
