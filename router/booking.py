@@ -62,6 +62,6 @@ class Booking(Request):
         """`num_tokens` stands in for the length of an empty prompt."""
         self.prompt, self.model, self.exclude = prompt, model, exclude
         self.num_tokens = prompt.num_tokens or max(0, int(num_tokens))
-        self.costs = None
+        self.costs = self.error = None
         self.priority: tuple[float, int] | None = None  # None unless it is in the queue
         self.is_prefilling = self.is_timed = False

@@ -50,7 +50,7 @@ class Queue:
         line = self._lines.get(booking.model) or self._lines.setdefault(booking.model, Line())
         booking.priority, booking.queued_at, booking.held_until = priority, now, 0.0
         booking.work_s = prefill_s(booking.rank.books.cached_tokens, booking.num_tokens)
-        booking.wake = booking.error = None
+        booking.wake = None
         insort(line.waiters, booking, key=_priority)
         line.work_s += booking.work_s
         self.size += 1

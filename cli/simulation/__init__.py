@@ -1,0 +1,1 @@
+"""Where router and engine meet: traces, a fleet on a virtual clock, and the demo."""
