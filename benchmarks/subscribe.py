@@ -39,7 +39,7 @@ OURS = ["-m", "kvevents", "subscribe", "--json", "--show-tokens"]
 
 def measure(peers: Path | None = None) -> list[Row]:
     rows = []
-    for num_blocks, num_batches in (1, 100_000), (4, 100_000), (256, 3000):
+    for num_blocks, num_batches in (1, 100_000), (4, 100_000), (256, 5000):
         payload = _payload(num_blocks)
         rounds = [
             [_cpu_us(reader, payload, num_batches) for reader in (OURS, PLAIN)]

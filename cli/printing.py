@@ -5,15 +5,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import wraps
-from itertools import chain, groupby
+from itertools import groupby
 from typing import Any
 
 import click
 import msgspec
 
 from kvevents.cli.inputs import Command, with_options
+from kvevents.cli.selection import EVENT_TYPES, Selection, hex_hash
 from kvevents.cli.terminal import console, counted, note, printable
 from kvevents.events import (
     AllBlocksCleared,
@@ -25,52 +25,8 @@ from kvevents.events import (
 )
 from kvevents.sources import Source
 
-_EVENT_TYPES = {"stored": BlockStored, "removed": BlockRemoved, "cleared": AllBlocksCleared}
 _RANK_STYLES = ("cyan", "magenta", "blue", "yellow", "bright_cyan", "bright_magenta")
 _HIDDEN: Any = msgspec.UNSET  # JSON leaves out a field with this value
-
-
-def hex_hash(block_hash: BlockHash) -> str:
-    """One spelling for the signed, unsigned and byte forms of a hash."""
-    return f"{block_hash % 2**64:016x}" if isinstance(block_hash, int) else block_hash[-8:].hex()
-
-
-@dataclass
-class Selection:
-    ranks: tuple[int, ...]
-    types: tuple[str, ...]
-    blocks: tuple[str, ...]
-
-    def __post_init__(self) -> None:
-        self._classes = tuple(_EVENT_TYPES[name] for name in self.types or _EVENT_TYPES)
-        self._starts = tuple(spelling for text in self.blocks for spelling in _hash_starts(text))
-        self.picks_events = bool(self.types or self.blocks)
-
-    def has_rank(self, rank: int) -> bool:
-        return not self.ranks or rank in self.ranks
-
-    def has_event(self, event: Event) -> bool:
-        if not isinstance(event, self._classes):
-            return False
-        if not self._starts or isinstance(event, AllBlocksCleared):  # it ends every block's life
-            return True
-        hashes = event.block_hashes
-        digests = (h.hex() for h in hashes if isinstance(h, bytes))
-        return any(text.startswith(self._starts) for text in chain(map(hex_hash, hashes), digests))
-
-
-def _hash_starts(text: str) -> list[str]:
-    """What a hash, as the lines or the JSON show it, may begin with in hex."""
-    digits = text.lower().removeprefix("0x")
-    starts = [digits] if re.fullmatch("[0-9a-f]{4,}", digits) else []
-    if re.fullmatch("-?[0-9]{1,20}", text):
-        starts.append(hex_hash(int(text)))
-    if not starts:
-        raise click.BadParameter(
-            f"{text!r} is no hash; give it in decimal, or at least four of its first hex digits",
-            param_hint="--block",
-        )
-    return starts
 
 
 class Printer:
@@ -121,53 +77,59 @@ class _JsonLine(msgspec.Struct, gc=False):
 class JsonPrinter(Printer):
     def __init__(self, selection: Selection, show_tokens: bool) -> None:
         super().__init__(selection, show_tokens)
-        self._pending = bytearray()
-        self._encode_into = msgspec.json.Encoder(enc_hook=repr).encode_into
+        self._encode = msgspec.json.Encoder().encode
+        self._stdout = sys.stdout.buffer
         self._is_terminal = sys.stdout.isatty()
 
     def notice(self, source: Source, message: str) -> None:
         note(f"{self._label(source)}: {message}")
 
     def flush(self) -> None:
-        if self._pending:
-            data, self._pending = self._pending, bytearray()
-            if self._is_terminal:  # JSON allows raw C1 controls, on which some terminals act
-                data = re.sub(rb"\xc2([\x80-\x9f])", lambda m: b"\\u%04x" % m[1][0], data)  # type: ignore[assignment]
-            sys.stdout.buffer.write(data)
-            sys.stdout.buffer.flush()
+        self._stdout.flush()
 
     def _add_batch(
         self, source: Source, seq: int, topic: bytes, batch: KVEventBatch, replayed: bool
     ) -> None:
-        for event in batch.events:
-            if isinstance(event, AllBlocksCleared):
-                continue
-            if (hashes := event.block_hashes) and type(hashes[0]) is bytes:
-                event.block_hashes = list(map(_json_hash, hashes))
-            if isinstance(event, BlockStored):
-                if type(event.parent_block_hash) is bytes:
-                    event.parent_block_hash = _json_hash(event.parent_block_hash)
-                if not self._show_tokens:
-                    event.token_ids = event.extra_keys = event.session_id = _HIDDEN
-                elif event.extra_keys:
-                    event.extra_keys = _json_keys(event.extra_keys)
+        events = batch.events
+        if _has_byte_hashes(events):
+            _spell_in_hex(events)
+        if not self._show_tokens:
+            for store in _stores(events):
+                store.token_ids = store.extra_keys = store.session_id = _HIDDEN
         tag, name = batch.data_parallel_rank, topic.decode(errors="replace")
         rank = source.rank if tag is None else tag
-        line = _JsonLine(seq, rank, batch.ts, source.engine, name, replayed, batch.events)
-        self._encode_into(line, self._pending, -1)
-        self._pending += b"\n"
+        line = _JsonLine(seq, rank, batch.ts, source.engine, name, replayed, events)
+        try:
+            data = self._encode(line)
+        except (TypeError, RecursionError):  # extra keys may hold what JSON cannot
+            for store in _stores(events):
+                store.extra_keys = _HIDDEN
+            data = self._encode(line)
+        if self._is_terminal:  # JSON allows raw C1 controls, on which some terminals act
+            data = re.sub(rb"\xc2([\x80-\x9f])", lambda match: b"\\u%04x" % match[1][0], data)
+        self._stdout.write(data + b"\n")
 
 
-def _json_hash(block_hash: BlockHash) -> Any:
-    return block_hash.hex() if isinstance(block_hash, bytes) else block_hash
+def _stores(events: list[Event]) -> list[BlockStored]:
+    return [event for event in events if type(event) is BlockStored]
 
 
-def _json_keys(extra_keys: list[Any]) -> Any:
-    """They may hold any msgpack value, even one that JSON cannot."""
-    try:
-        return msgspec.Raw(msgspec.json.encode(extra_keys))
-    except (TypeError, RecursionError):
-        return "unprintable"
+def _has_byte_hashes(events: list[Event]) -> bool:
+    for event in events:
+        if not isinstance(event, AllBlocksCleared) and event.block_hashes:
+            return type(event.block_hashes[0]) is bytes
+    return False
+
+
+def _spell_in_hex(events: list[Event]) -> None:
+    def spell(block_hash: BlockHash | None) -> Any:
+        return block_hash.hex() if isinstance(block_hash, bytes) else block_hash
+
+    for event in events:
+        if not isinstance(event, AllBlocksCleared):
+            event.block_hashes = list(map(spell, event.block_hashes))
+        if isinstance(event, BlockStored):
+            event.parent_block_hash = spell(event.parent_block_hash)
 
 
 class LinePrinter(Printer):
@@ -264,7 +226,7 @@ _PRINTING_OPTIONS: list[Callable[[Command], Command]] = [
     click.option(
         "--type",
         "types",
-        type=click.Choice(list(_EVENT_TYPES)),
+        type=click.Choice(list(EVENT_TYPES)),
         multiple=True,
         help="Only such events. Repeats.",
     ),
