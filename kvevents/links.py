@@ -1,11 +1,8 @@
 """Joining a source's sockets to the sequencers of the streams that they carry."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, replace
-
-import zmq
 
 from kvevents.codec import read_envelope
 from kvevents.sequencing import Sequencer
@@ -82,11 +79,11 @@ class RankLink:
             self._reactor, self.source, self._on_message, self._on_connect, self._on_disconnect
         )
 
-    def _on_message(self, frames: list[zmq.Frame], now: float) -> None:
+    def _on_message(self, frames: list[bytes], now: float) -> None:
         if (seq := _sequence_number(frames)) is None:
             self._sequencer.counters.garbage += 1
         else:
-            self._sequencer.on_live(seq, frames[0].bytes, frames[2].bytes, now)
+            self._sequencer.on_live(seq, frames[0], frames[2], now)
 
     def _on_reply(self, seq: int, topic: bytes, payload: bytes, now: float) -> None:
         self._sequencer.on_reply(seq, topic, payload, now)
@@ -124,7 +121,7 @@ class SharedLink:
 
     def __init__(self, reactor: Reactor, source: Source, reading: Reading) -> None:
         self.source = source
-        self._reading = reading
+        self._reading, self._receiver = reading, reactor.receiver
         self._senders: dict[tuple[bytes, int], _Sender] = {}
         self._stray = Sequencer(Listener(), None)  # stands for the socket until someone sends
         self._live = LiveSocket(
@@ -149,14 +146,13 @@ class SharedLink:
         for sender in self._senders.values():
             sender.listener.on_close()
 
-    def _on_message(self, frames: list[zmq.Frame], now: float) -> None:
+    def _on_message(self, frames: list[bytes], now: float) -> None:
         seq = _sequence_number(frames)
-        if seq is None or (sender := self._sender(frames[0].bytes, frames[2].bytes)) is None:
+        if seq is None or (sender := self._sender(frames[0], frames[2])) is None:
             self._stray.counters.garbage += 1
             return
-        with suppress(zmq.ZMQError):  # inproc has no descriptors
-            sender.descriptor = int(frames[0].get(zmq.SRCFD))
-        sender.sequencer.on_live(seq, frames[0].bytes, frames[2].bytes, now)
+        sender.descriptor = self._receiver.sender()
+        sender.sequencer.on_live(seq, frames[0], frames[2], now)
 
     def _sender(self, topic: bytes, payload: bytes) -> _Sender | None:
         if (envelope := read_envelope(payload)) is None:
@@ -189,8 +185,8 @@ def pod_and_model(topic: str) -> tuple[str | None, str | None]:
     return None, None
 
 
-def _sequence_number(frames: list[zmq.Frame]) -> int | None:
-    if len(frames) != 3 or len(seq := frames[1].bytes) != 8 or seq == END_OF_REPLAY:
+def _sequence_number(frames: list[bytes]) -> int | None:
+    if len(frames) != 3 or len(seq := frames[1]) != 8 or seq == END_OF_REPLAY:
         return None
     return int.from_bytes(seq)
 

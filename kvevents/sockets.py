@@ -1,8 +1,10 @@
 """The sockets that read one rank: a SUB with its monitor, and a DEALER for replay."""
 
+import ctypes
 import os
 import selectors
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -11,13 +13,14 @@ import zmq
 
 from kvevents.codec import MAX_FRAME_BYTES
 from kvevents.endpoints import bind_socket, connect_socket
+from kvevents.receiving import Receiver
 from kvevents.sources import Source
 
 HEARTBEAT_EVERY_MS, HEARTBEAT_TIMEOUT_MS = 1000, 3000
 END_OF_REPLAY = b"\xff" * 8
-_TURN = 64  # messages that a socket may hand over before the others get their turn
-_MAX_TURNS_TO_DRAIN = 32  # twice ZeroMQ's receive queue; a bound socket's other peers go on
-_NOBLOCK = int(zmq.NOBLOCK)
+_REST_S = 0.001  # waking costs more than a small batch does, so let a few gather
+_TURN = 256  # messages that a socket may hand over before the others get their turn
+_MAX_TURNS_TO_DRAIN = 8  # twice ZeroMQ's receive queue; a bound socket's other peers go on
 _REFUSALS = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -25,7 +28,7 @@ _REFUSALS = (
 )
 
 Socket = zmq.Socket[Any]
-Handler = Callable[[list[zmq.Frame], float], None]
+Handler = Callable[[list[bytes], float], None]
 
 
 class Reactor:
@@ -35,9 +38,11 @@ class Reactor:
         self._context: zmq.Context[Any] = zmq.Context()
         self._context.set(zmq.MAX_SOCKETS, self._context.get(zmq.SOCKET_LIMIT))
         self._selector = selectors.DefaultSelector()
-        self._handlers: dict[Socket, Handler] = {}
+        self._handlers: dict[Socket, tuple[ctypes.c_void_p, Handler]] = {}
+        self.receiver = Receiver()
         # ZeroMQ's descriptors signal only changes, so a socket stays here until it is empty.
         self._unread: dict[Socket, None] = {}
+        self._was_busy = False
 
     def open(self, kind: int, source: Source, endpoint: str) -> Socket:
         # An inproc endpoint exists only within its publisher's context.
@@ -51,7 +56,7 @@ class Reactor:
 
     def watch(self, sock: Socket, handler: Handler) -> None:
         self._selector.register(sock.fileno(), selectors.EVENT_READ, sock)
-        self._handlers[sock] = handler
+        self._handlers[sock] = ctypes.c_void_p(sock.underlying), handler
         self.look_at(sock)
 
     def look_at(self, sock: Socket) -> None:
@@ -65,6 +70,8 @@ class Reactor:
 
     def wait(self, timeout_s: float) -> list[Socket]:
         """The one method that may run while another thread calls the others."""
+        if self._was_busy and not self._unread:
+            time.sleep(min(_REST_S, timeout_s))
         return [key.data for key, _ in self._selector.select(0 if self._unread else timeout_s)]
 
     def dispatch(self, signalled: list[Socket], now: float) -> None:
@@ -72,26 +79,26 @@ class Reactor:
         for sock in ready:
             if self.read(sock, now):
                 self.look_at(sock)
+        self._was_busy = bool(ready)
 
     def read(self, sock: Socket, now: float) -> bool:
         """Give the socket a turn, and return whether it may have more."""
-        handler, recv = self._handlers.get(sock), sock.recv
+        if sock not in self._handlers:
+            return False
+        (handle, handler), receive = self._handlers[sock], self.receiver.receive
         for _ in range(_TURN):
-            if handler is None or sock not in self._handlers:
+            if (frames := receive(handle)) is None:
                 return False
-            try:
-                frames = [frame := recv(_NOBLOCK, False)]
-            except zmq.Again:
-                return False
-            while frame.more:
-                frames.append(frame := recv(_NOBLOCK, False))
             handler(frames, now)
-        return sock in self._handlers
+            if sock not in self._handlers:  # the handler closed it
+                return False
+        return True
 
     def close(self) -> None:
         for sock in list(self._handlers):
             self.discard(sock)
         self._selector.close()
+        self.receiver.close()
         self._context.term()
 
 
@@ -130,8 +137,8 @@ class LiveSocket:
         self._reactor.discard(self._monitor)
         self._reactor.discard(self._sock)
 
-    def _on_monitor_event(self, frames: list[zmq.Frame], now: float) -> None:
-        event = int.from_bytes(frames[0].bytes[:2], sys.byteorder)
+    def _on_monitor_event(self, frames: list[bytes], now: float) -> None:
+        event = int.from_bytes(frames[0][:2], sys.byteorder)
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.refused = False
             self._on_connect(now)
@@ -140,7 +147,7 @@ class LiveSocket:
             for _ in range(_MAX_TURNS_TO_DRAIN):
                 if not self._reactor.read(self._sock, now):
                     break
-            self._on_disconnect(int.from_bytes(frames[0].bytes[2:], sys.byteorder), now)
+            self._on_disconnect(int.from_bytes(frames[0][2:], sys.byteorder), now)
         else:
             self.refused = True
 
@@ -170,7 +177,7 @@ class ReplaySocket:
         self._answer_pending = True
         # If the request cannot even be queued, it times out like any other.
         with suppress(zmq.Again):
-            self._sock.send_multipart([b"", seq.to_bytes(8)], _NOBLOCK)
+            self._sock.send_multipart([b"", seq.to_bytes(8)], zmq.NOBLOCK)
         self._reactor.look_at(self._sock)
 
     def close(self) -> None:
@@ -187,14 +194,14 @@ class ReplaySocket:
         self._reactor.watch(sock, self._on_frames)
         return sock
 
-    def _on_frames(self, frames: list[zmq.Frame], now: float) -> None:
-        if len(frames) not in (3, 4) or len(seq := frames[-2].bytes) != 8:
+    def _on_frames(self, frames: list[bytes], now: float) -> None:
+        if len(frames) not in (3, 4) or len(seq := frames[-2]) != 8:
             return
         self.has_topic = len(frames) == 4
         if seq == END_OF_REPLAY:
             self._answer_pending = False
             self._on_end_marker(now)
             return
-        topic = frames[1].bytes if self.has_topic else self._topic
+        topic = frames[1] if self.has_topic else self._topic
         if topic.startswith(self._topic):
-            self._on_reply(int.from_bytes(seq), topic, frames[-1].bytes, now)
+            self._on_reply(int.from_bytes(seq), topic, frames[-1], now)

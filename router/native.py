@@ -60,7 +60,8 @@ def inline(function: F) -> F:
 def kernel(*signatures: Any, nogil: bool = False) -> Callable[[F], F]:
     """A function that Python calls. It is compiled on import, or loaded from the disk cache.
 
-    Without `signatures`, its annotations say what it takes: `int` or `float`.
+    Without `signatures`, its annotations say what it takes: `int` or `float`. It keeps the
+    interpreter lock unless told otherwise: in a busy host, getting that back takes milliseconds.
     """
 
     def compile_now(function: F) -> F:

@@ -237,7 +237,7 @@ def _remove(tree: Tree, event: Event) -> None:
             prune_later(tree, number)
 
 
-@kernel(nogil=True)
+@kernel()
 def apply(tree_address: int, batch_address: int, first: int, relearn_from: int) -> int:
     """Apply the events from `first` on, given room for two nodes for each stored block.
 

@@ -343,7 +343,7 @@ def _mark_block(seed: int, tokens: int, block_size: int, start: int, end: int) -
         store32(tokens, offset, marked_token(load32(tokens, offset), mark))
 
 
-@kernel((int64, BYTES), nogil=True)
+@kernel((int64, BYTES))
 def parse(batch_address: int, payload: bytes) -> bool:
     """Return whether it is a batch. Each array must have room for all that the payload could be."""
     batch, start = batch_at(batch_address, 0), address_of(payload)

@@ -118,7 +118,7 @@ def key_of(prompt: Hashed, end: int) -> int:
     return load64(prompt.keys, kept) ^ rest
 
 
-@kernel((_MEMORY, int64, int64, int64), nogil=True)
+@kernel((_MEMORY, int64, int64, int64))
 def _hash(memory: NDArray[np.uint8], num_tokens: int, seed: int, root: int) -> int:
     address = address_of(memory)
     tokens = address + _HEAD_BYTES
@@ -180,7 +180,7 @@ def _after_blanks(text: int, position: int, length: int) -> int:
 _OPEN, _CLOSE, _COMMA, _ZERO = b"[],0"
 
 
-@kernel((_MEMORY, types.Array(uint8, 1, "C", readonly=True)), nogil=True)
+@kernel((_MEMORY, types.Array(uint8, 1, "C", readonly=True)))
 def _copy_json(memory: NDArray[np.uint8], json: NDArray[np.uint8]) -> int:
     tokens, text, last = address_of(memory) + _HEAD_BYTES, address_of(json), len(json) - 1
     while last > 0 and load8(text, last) <= 32:

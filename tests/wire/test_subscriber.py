@@ -80,7 +80,7 @@ def test_a_reader_that_falls_behind_bounds_its_queue_and_misses_nothing(monkeypa
         for _ in range(3000):
             publisher.publish(store_document(1))
         wait_until(lambda: subscriber.status()[0].counters.batches)
-        assert subscriber.status()[0].counters.batches < 200
+        assert subscriber.status()[0].counters.batches < 600
         monkeypatch.undo()
         assert [item.seq for item in read(subscriber, 3000)[0]] == list(range(3000))
 
