@@ -9,8 +9,8 @@ from kvevents.endpoints import EndpointError, split_tcp
 from kvevents.errors import KVEventsError
 from kvevents.keys import ClientKeys
 from kvevents.sources import MAX_RANKS, Source, rank_sources
+from kvevents.web import UnreachableError, fetch
 
-MAX_ANSWER_BYTES = 8 * 2**20
 # An engine that names one of these means the machine on which it runs.
 _OWN_HOSTS = ("*", "0.0.0.0", "[::]", "127.0.0.1", "localhost", "[::1]")
 
@@ -96,23 +96,13 @@ def _seen_from_here(endpoint: str | None, url_host: str) -> str | None:
 
 def _get(url: str, shape: type[T], api_key: str | None, timeout_s: float) -> T | None:
     """The answer, or None if the server has no such page."""
-    import http.client
-
-    parts = urlsplit(url)
-    connect = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection = connect(parts.hostname or "", parts.port, timeout=timeout_s)
     try:
-        headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-        connection.request("GET", parts.path, headers=headers)
-        response = connection.getresponse()
-        if response.status in (404, 405):
-            return None
-        if response.status != 200:
-            raise DiscoveryError(f"{url} answered with status {response.status}")
-        return msgspec.json.decode(response.read(MAX_ANSWER_BYTES), type=shape)
-    except (OSError, http.client.HTTPException) as error:
-        raise DiscoveryError(f"cannot reach {url}: {error}; is the engine running?") from error
-    except (msgspec.DecodeError, RecursionError, UnicodeError) as error:
-        raise DiscoveryError(f"{url} did not answer as vLLM or SGLang would: {error}") from error
-    finally:
-        connection.close()
+        answer = fetch(url, api_key, timeout_s)
+    except UnreachableError as error:
+        raise DiscoveryError(f"{error}; is the engine running?") from error
+    if answer.status in (404, 405):
+        return None
+    found: T | None = answer.json(shape)
+    if found is None:
+        raise DiscoveryError(f"{url} did not answer as vLLM or SGLang would ({answer.status})")
+    return found

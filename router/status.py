@@ -28,7 +28,7 @@ def describe(stream: StreamStatus, rank: Rank | None, available: bool) -> RankSt
     status.block_size = None if rank.books.is_guessed else tree.block_size or None
     status.cached_blocks = rank.num_blocks
     status.cpu_blocks, status.disk_blocks = tree.num_cpu, tree.num_disk
-    status.index = msgspec.structs.replace(view.counters)
+    status.index = view.counters
     if status.state is State.LIVE and view.loss:
         status.state, status.reason = State.PARTIAL, view.loss
     if not status.reason and view.tagged_rank not in (None, rank.rank):

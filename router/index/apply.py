@@ -2,6 +2,8 @@
 
 from math import gcd
 
+from numba import int64
+
 from kvevents.router.index.hashing import hash_tokens, mix
 from kvevents.router.index.msgpack import code_of
 from kvevents.router.index.parse import (
@@ -12,6 +14,7 @@ from kvevents.router.index.parse import (
     batch_at,
     event_at,
     is_described,
+    parse,
 )
 from kvevents.router.index.table import delete, expect
 from kvevents.router.index.tree import (
@@ -34,12 +37,41 @@ from kvevents.router.index.tree import (
     set_key,
     tree_at,
 )
-from kvevents.router.native import helper, inline, kernel, load64
+from kvevents.router.native import (
+    BYTES,
+    I64,
+    Record,
+    accessor,
+    address_of,
+    helper,
+    inline,
+    kernel,
+    load64,
+    record,
+)
 
+FROM_PAYLOAD = -1
+DONE, UNREADABLE, NEEDS_MEMORY = -1, -2, -3
+NODES_PER_BLOCK = 2  # at most: one for its place, and one for a copy in a side group
 _MAX_END = 2**30
 _FULL = (0, *map(code_of, ("full_attention", "mla_attention", "sink_full_attention")))
 _SLIDING = tuple(map(code_of, ("sliding_window", "sliding_window_mla")))
 _NOT_PREFIX_CACHED = tuple(map(code_of, ("encoder_only_attention", "cross_attention")))
+
+
+@record
+class Tally(Record):
+    """The kernel's share of a view's counters."""
+
+    stored: I64
+    removed: I64
+    malformed: I64
+    unplaced: I64
+    orphans: I64
+    tagged_rank: I64  # of the last batch, or -1
+
+
+_tally_at = accessor(Tally)
 
 
 @inline
@@ -193,7 +225,7 @@ def _hold_in_side_group(tree: Tree, event: Event) -> None:
 
 
 @helper
-def _store(tree: Tree, batch: Batch, event: Event, may_relearn: bool) -> bool:
+def _store(tree: Tree, tally: Tally, event: Event, may_relearn: bool) -> bool:
     """Return False, with nothing done, if the parent should be relearned first."""
     side = _is_side(tree, event)
     if side and event.place != GPU:
@@ -211,10 +243,10 @@ def _store(tree: Tree, batch: Batch, event: Event, may_relearn: bool) -> bool:
         if event.place != GPU:
             tree.chunk = max(tree.chunk, event.block_size)
     elif not side:
-        batch.num_orphans += event.num_hashes if described else 0
+        tally.orphans += event.num_hashes if described else 0
         if counts:
             _hold_by_hash(tree, event)
-    batch.num_unplaced += event.num_tokens > 0 and not described
+    tally.unplaced += event.num_tokens > 0 and not described
     if side and counts:
         _hold_in_side_group(tree, event)
     return True
@@ -237,14 +269,8 @@ def _remove(tree: Tree, event: Event) -> None:
             prune_later(tree, number)
 
 
-@kernel()
-def apply(tree_address: int, batch_address: int, first: int, relearn_from: int) -> int:
-    """Apply the events from `first` on, given room for two nodes for each stored block.
-
-    Stops before a store from `relearn_from` on whose parent is missing, and returns its number.
-    Returns -1 when done.
-    """
-    tree, batch = tree_at(tree_address, 0), batch_at(batch_address, 0)
+@helper
+def _apply(tree: Tree, tally: Tally, batch: Batch, first: int, relearn_from: int) -> int:
     # A side group's event precedes that of the main group, so meet all groups first.
     for i in range(batch.num_events if first == 0 else 0):
         event = event_at(batch.events, i)
@@ -257,9 +283,38 @@ def apply(tree_address: int, batch_address: int, first: int, relearn_from: int) 
             continue
         if not event.parent and event.is_repeat < 0:
             _judge_repeat(tree, batch, i)
-        if not _store(tree, batch, event, i >= relearn_from):
+        if not _store(tree, tally, event, i >= relearn_from):
             return i
-    return -1
+    return DONE
+
+
+@kernel((int64, int64, int64, BYTES, int64, int64, int64))
+def ingest(
+    tree_address: int,
+    tally_address: int,
+    batch_address: int,
+    payload: bytes,
+    first: int,
+    relearn_from: int,
+    room: int,
+) -> int:
+    """Parse a payload and apply it; or, unless `first` is FROM_PAYLOAD, go on from that event.
+
+    Returns DONE, UNREADABLE, or what the caller must see to first: NEEDS_MEMORY, or the number of
+    a store (from `relearn_from` on) whose parent is missing.
+    """
+    tree, tally = tree_at(tree_address, 0), _tally_at(tally_address, 0)
+    batch = batch_at(batch_address, 0)
+    if first == FROM_PAYLOAD:
+        if not parse(batch, address_of(payload), address_of(payload) + len(payload)):
+            return UNREADABLE
+        tally.stored += batch.num_stored
+        tally.removed += batch.num_removed
+        tally.malformed += batch.num_malformed
+        tally.tagged_rank = batch.rank
+        if batch.clears or tree.num_nodes + NODES_PER_BLOCK * batch.num_stored > room:
+            return NEEDS_MEMORY
+    return _apply(tree, tally, batch, max(0, first), relearn_from)
 
 
 @kernel()

@@ -5,7 +5,6 @@ of every token, which alone costs more than everything the index does.
 """
 
 import numpy as np
-from numba import int64
 
 from kvevents.events import BlockRemoved, BlockStored
 from kvevents.router.index.hashing import (
@@ -35,14 +34,11 @@ from kvevents.router.index.msgpack import (
 )
 from kvevents.router.index.tree import CPU, DISK, GPU, MAX_GROUPS
 from kvevents.router.native import (
-    BYTES,
     I64,
     Record,
     accessor,
-    address_of,
     helper,
     inline,
-    kernel,
     load32,
     record,
     store32,
@@ -87,8 +83,6 @@ class Batch(Record):
     num_stored: I64
     num_removed: I64
     num_malformed: I64
-    num_unplaced: I64  # stores whose tokens could not be paired with their hashes
-    num_orphans: I64
     clears: I64
     rank: I64  # as tagged, or -1
 
@@ -116,6 +110,22 @@ _KNOWN_FIELDS = (_TYPE, _SALT, *_STORED_FIELDS.tolist()[:12])
 _GPU_MEDIA = tuple(map(code_of, ("GPU", "gpu")))
 _CPU_MEDIA = tuple(map(code_of, ("CPU", "cpu", "CPU_PINNED")))
 _REMOTE = code_of("REMOTE")
+
+
+@helper
+def parse(batch: Batch, start: int, end: int) -> bool:
+    """Return whether it is a batch. Each array must have room for all that the payload could be."""
+    batch.num_events = batch.num_stored = batch.num_removed = batch.clears = 0
+    batch.num_malformed = 0
+    kind, num_fields, position = read(start, end)
+    time_kind, _, position = read(position, end)
+    events_kind, num_events, position = read(position, end)
+    if kind != ARRAY or num_fields < 2 or time_kind not in (FLOAT, INTEGER) or events_kind != ARRAY:
+        return False
+    position = _parse_events(batch, position, end, num_events)
+    kind, rank, _ = read(position, end)
+    batch.rank = rank if kind == INTEGER and num_fields > 2 else -1
+    return skip(position, end, num_fields - 2) == end
 
 
 @helper
@@ -341,21 +351,3 @@ def _mark_block(seed: int, tokens: int, block_size: int, start: int, end: int) -
         offset, mark = 0, hash_text(seed, MEDIA, start, end - start)
     if offset >= 0:  # otherwise it began in an ancestor, which bears the mark
         store32(tokens, offset, marked_token(load32(tokens, offset), mark))
-
-
-@kernel((int64, BYTES))
-def parse(batch_address: int, payload: bytes) -> bool:
-    """Return whether it is a batch. Each array must have room for all that the payload could be."""
-    batch, start = batch_at(batch_address, 0), address_of(payload)
-    end = start + len(payload)
-    batch.num_events = batch.num_stored = batch.num_removed = batch.clears = 0
-    batch.num_malformed = batch.num_unplaced = batch.num_orphans = 0
-    kind, num_fields, position = read(start, end)
-    time_kind, _, position = read(position, end)
-    events_kind, num_events, position = read(position, end)
-    if kind != ARRAY or num_fields < 2 or time_kind not in (FLOAT, INTEGER) or events_kind != ARRAY:
-        return False
-    position = _parse_events(batch, position, end, num_events)
-    kind, rank, _ = read(position, end)
-    batch.rank = rank if kind == INTEGER and num_fields > 2 else -1
-    return skip(position, end, num_fields - 2) == end

@@ -1,21 +1,32 @@
 """What one rank holds, by the word of its events."""
 
-import ctypes
 import secrets
 import threading
 from collections import deque
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from ctypes import addressof, sizeof
+from functools import partial
 from typing import Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from kvevents.events import KVCacheEvent
-from kvevents.router.index.apply import apply, forget_departed
+from kvevents.router.index.apply import (
+    DONE,
+    FROM_PAYLOAD,
+    NEEDS_MEMORY,
+    NODES_PER_BLOCK,
+    UNREADABLE,
+    Tally,
+    forget_departed,
+    ingest,
+)
 from kvevents.router.index.inference import AMBIGUOUS, locate, prefix_key, relearn, retract
-from kvevents.router.index.parse import MIN_EVENT_BYTES, Batch, Event, parse
+from kvevents.router.index.parse import MIN_EVENT_BYTES, Batch, Event
 from kvevents.router.index.prompt import Prompt
 from kvevents.router.index.storage import NO_LOCK, Pages, TreeStorage
 from kvevents.router.index.tree import GPU, MAX_COPIES
@@ -38,14 +49,22 @@ class Parser:
         self.seed = secrets.randbits(63)
         self.lock = threading.RLock()  # held by whoever changes one of those views
         self.batch = Batch(seed=self.seed)
-        self.address = ctypes.addressof(self.batch)
-        self.fit(_USUAL_PAYLOAD_BYTES)
+        self.address = addressof(self.batch)
+        self._fit(_USUAL_PAYLOAD_BYTES)
 
-    def fit(self, payload_bytes: int) -> None:
+    @contextmanager
+    def enlarged(self, payload_bytes: int) -> Iterator[None]:
+        self._fit(payload_bytes)
+        try:
+            yield
+        finally:
+            self._fit(_USUAL_PAYLOAD_BYTES)
+
+    def _fit(self, payload_bytes: int) -> None:
         self.payload_bytes = payload_bytes
         # A hash or a token can be as short as one byte.
         self._pages = [
-            Pages(ctypes.sizeof(Event) * (payload_bytes // MIN_EVENT_BYTES + 1)),
+            Pages(sizeof(Event) * (payload_bytes // MIN_EVENT_BYTES + 1)),
             Pages(8 * payload_bytes),
             Pages(4 * payload_bytes),
         ]
@@ -74,8 +93,6 @@ class View:
         """`readers` is the lock under which other threads search the tree."""
         self.storage = TreeStorage(parser.seed)
         self.tree = self.storage.tree
-        self.counters = IndexCounters()
-        self.tagged_rank: int | None = None
         self.loss = ""  # why blocks were dropped that the engine may still have
         self.readers = readers
         # The prompts from which a missing parent can be relearned. The ended ones are kept
@@ -83,23 +100,41 @@ class View:
         self.in_flight: dict[int, Prompt] = {}
         self.just_ended: deque[Prompt] = deque(maxlen=4)
         self.wants_ended_prompts = False  # only where history has been lost
-        self.num_removals = 0  # changes whenever a block may have left
         self.max_blocks = max_blocks
         self._parser = parser
-        self._contradictions = 0
+        self._counters, self._tally = IndexCounters(), Tally(tagged_rank=-1)
+        self._run = partial(ingest, self.storage.address, addressof(self._tally), parser.address)
+        self._num_wipes = self._contradictions = 0
         self._idle_since, self._removals_then = 0.0, 0
+
+    @property
+    def counters(self) -> IndexCounters:
+        tallied = ("stored", "removed", "malformed", "unplaced", "orphans")
+        return replace(self._counters, **{name: getattr(self._tally, name) for name in tallied})
+
+    @property
+    def tagged_rank(self) -> int | None:
+        return self._tally.tagged_rank if self._tally.tagged_rank >= 0 else None
+
+    @property
+    def num_removals(self) -> int:
+        """Changes whenever a block may have left."""
+        return self._tally.removed + self._num_wipes
 
     def ingest(self, payload: bytes) -> bool:
         """Apply one batch. Returns False, with nothing changed, if the payload is none."""
         parser = self._parser
         with parser.lock:
-            if len(payload) <= parser.payload_bytes:
-                return parse(parser.address, payload) and self._apply(parser.batch)
-            parser.fit(len(payload))
-            try:
-                return self.ingest(payload)
-            finally:
-                parser.fit(_USUAL_PAYLOAD_BYTES)
+            if len(payload) > parser.payload_bytes:
+                with parser.enlarged(len(payload)):
+                    return self.ingest(payload)
+            relearn_from = 0 if self.in_flight or self.just_ended else _NEVER
+            room = min(self.storage.room, self.max_blocks)
+            with self.readers:
+                outcome = self._run(payload, FROM_PAYLOAD, relearn_from, room)
+            if outcome != DONE and outcome != UNREADABLE:
+                self._finish(outcome, relearn_from)
+            return outcome != UNREADABLE
 
     def apply_events(self, events: Sequence[KVCacheEvent]) -> None:
         """Apply events that never crossed a wire. Their token ids may be arrays."""
@@ -109,7 +144,7 @@ class View:
         with self._parser.lock, self.readers:
             self.storage.clear()
             self.loss, self._contradictions = loss, 0
-            self.num_removals += 1
+            self._num_wipes += 1
             self.wants_ended_prompts |= bool(loss)
 
     def tidy(self, now: float) -> None:
@@ -137,7 +172,7 @@ class View:
             with self.readers:
                 retract(self.storage.address, prompt.address, delivered, promised, int(excused))
             if not excused:
-                self.counters.corrections += 1
+                self._counters.corrections += 1
                 self._contradictions += 1
             if self._contradictions >= MAX_CONTRADICTIONS:
                 self.clear("the engine kept missing blocks that its events had announced")
@@ -149,39 +184,28 @@ class View:
         on_gpu = (nodes["copies"] >> GPU & MAX_COPIES) > 0
         return np.extract(on_gpu & (nodes["key"] != 0), nodes["key"])
 
-    def _apply(self, batch: Batch) -> bool:
-        counters = self.counters
+    def _finish(self, outcome: int, relearn_from: int) -> None:
+        """See to what the kernel stopped for, until the batch is through."""
+        batch = self._parser.batch
         if batch.clears:
-            counters.clears += 1
+            self._counters.clears += 1
             self.clear()
-        num_stored = batch.num_stored
-        counters.stored += num_stored
-        if batch.num_removed:
-            counters.removed += batch.num_removed
-            self.num_removals += 1
-        self.tagged_rank = batch.rank if batch.rank >= 0 else None
-        if num_stored and not self._make_room(batch):
-            return True
-        relearn_from = 0 if self.in_flight or self.just_ended else _NEVER
+        if outcome == NEEDS_MEMORY and not self._make_room(batch):
+            return
         with self.readers:
-            orphan = apply(self.storage.address, self._parser.address, 0, relearn_from)
-            while orphan >= 0:
-                self._relearn(orphan, 2 * num_stored)
-                orphan = apply(self.storage.address, self._parser.address, orphan, orphan + 1)
-        if batch.num_malformed or batch.num_unplaced or batch.num_orphans:
-            counters.malformed += batch.num_malformed
-            counters.unplaced += batch.num_unplaced
-            counters.orphans += batch.num_orphans
-        return True
+            orphan = self._run(b"", 0, relearn_from, 0) if outcome == NEEDS_MEMORY else outcome
+            while orphan != DONE:
+                self._relearn(orphan, NODES_PER_BLOCK * batch.num_stored)
+                orphan = self._run(b"", orphan, orphan + 1, 0)
 
     def _make_room(self, batch: Batch) -> bool:
         if self.tree.num_nodes + batch.num_stored > self.max_blocks:
             fits = batch.num_stored <= self.max_blocks
-            self.counters.evicted += self.tree.num_nodes + (0 if fits else batch.num_stored)
+            self._counters.evicted += self.tree.num_nodes + (0 if fits else batch.num_stored)
             self.clear(f"the rank has passed the cap of {self.max_blocks:,} indexed blocks")
             if not fits:
                 return False
-        self.storage.make_room(2 * batch.num_stored, self.readers)
+        self.storage.make_room(NODES_PER_BLOCK * batch.num_stored, self.readers)
         return True
 
     def _relearn(self, orphan: int, reserved: int) -> None:
@@ -192,7 +216,7 @@ class View:
         needed = reserved + length // self.tree.block_size
         if self.tree.num_nodes + needed <= self.max_blocks:
             self.storage.make_room(needed)
-            self.counters.relearned += relearn(
+            self._counters.relearned += relearn(
                 self.storage.address, self._parser.address, orphan, prompt.address, length
             )
 

@@ -99,7 +99,7 @@ def mutations(rng, count):
 def test_both_decoders_survive_mutated_payloads_and_agree_on_them(seed):
     rank, num_compared = OneRank(), 0
     for data in mutations(random.Random(seed), 5000):
-        before = rank.counters.stored
+        before = rank.counters
         is_batch = rank.view.ingest(data)
         rank.tiers(DOC)
         try:
@@ -107,9 +107,9 @@ def test_both_decoders_survive_mutated_payloads_and_agree_on_them(seed):
         except PayloadError:
             continue
         assert is_batch
-        if not decoded.num_skipped and not rank.view._parser.batch.num_malformed:
+        if not decoded.num_skipped and rank.counters.malformed == before.malformed:
             events = [event for event in decoded.batch.events if isinstance(event, BlockStored)]
-            assert rank.counters.stored - before == sum(len(e.block_hashes) for e in events)
+            assert rank.counters.stored - before.stored == sum(len(e.block_hashes) for e in events)
             num_compared += 1
     assert num_compared > 1000
     rank.check_tree()

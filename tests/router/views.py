@@ -13,11 +13,11 @@ class OneRank:
     def __init__(self, **fleet_options):
         self.fleet = Fleet(**fleet_options)
         self.rank = self.fleet.add_rank("a", 0)
-        self.view, self.tree, self.counters = (
-            self.rank.view,
-            self.rank.view.tree,
-            self.rank.view.counters,
-        )
+        self.view, self.tree = self.rank.view, self.rank.view.tree
+
+    @property
+    def counters(self):
+        return self.view.counters
 
     def apply(self, *events):
         assert self.view.ingest(payload(*events))
