@@ -29,7 +29,7 @@ F64 = Annotated[float, ctypes.c_double]
 F = TypeVar("F", bound=Callable[..., Any])
 R = TypeVar("R", bound="Record")
 
-_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True, "no_rewrites": True}
 
 
 class Record(ctypes.Structure):

@@ -14,7 +14,7 @@ NIL, INTEGER, FLOAT, TEXT, BINARY, ARRAY, MAP, BOOLEAN, EXTENSION, BROKEN = rang
 FAILED = 2**62  # a position past any end, so that every later read fails too
 
 
-@inline
+@helper
 def read(position: int, end: int) -> tuple[int, int, int]:
     """The kind of the next item, its value or length, and the position after it.
 
@@ -51,15 +51,21 @@ _RARE = (
 _KINDS, _WIDTHS, _EXTRAS = (np.array(column) for column in zip(*_RARE, strict=True))
 
 
+@inline
+def _big_endian(end: int, width: int) -> int:
+    """The number in the bytes before `end`. Even the payload has eight before it: its header."""
+    word = load64_big(end - 8, 0)
+    return word if width == 8 else word & (1 << 8 * width) - 1
+
+
 @helper
 def _read_rare(tag: int, position: int, end: int) -> tuple[int, int, int]:
     if tag >= 0xE0:
         return INTEGER, tag - 256, position
     if tag < 0xC0 or position + _WIDTHS[tag - 0xC0] > end:
         return BROKEN, 0, FAILED
-    kind, width, value = _KINDS[tag - 0xC0], _WIDTHS[tag - 0xC0], 0
-    for i in range(width):
-        value = value << 8 | load8(position, i)
+    kind, width = _KINDS[tag - 0xC0], _WIDTHS[tag - 0xC0]
+    value = _big_endian(position + width, width)
     if 0xD0 <= tag <= 0xD2:
         value -= (value >> (8 * width - 1)) << (8 * width)
     position += width + _EXTRAS[tag - 0xC0]
@@ -82,10 +88,7 @@ def name_code(end: int, length: int) -> int:
     """One word for the name that ends here, so that recognising it takes one comparison."""
     if length >= 8:
         return load64_big(end - length, 0) ^ load64_big(end - 8, 0) >> 1 ^ length
-    code = 0
-    for i in range(length):
-        code = code << 8 | load8(end - length, i)
-    return code << 8 | length
+    return _big_endian(end, length) << 8 | length
 
 
 def code_of(name: str) -> int:
