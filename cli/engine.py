@@ -1,6 +1,5 @@
 """`kvevents engine`: serve a model, real or simulated."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -71,8 +70,8 @@ def engine(**options: Any) -> None:
         raise click.UsageError("give --model NAME, or --simulate to run without one")
     if options["speedup"] != 1 and not options["simulate"]:
         raise click.UsageError("--speedup works only with --simulate")
-    from kvevents.engine.server.launch import Settings, serve
+    from kvevents.cli.serving import serve_until_signalled
+    from kvevents.engine.server.launch import Settings, launch
 
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("kvevents").setLevel(logging.INFO)
-    serve(Settings(**options))
+    with launch(Settings(**options)) as server:
+        serve_until_signalled(server)

@@ -41,6 +41,7 @@ class Rank(Protocol):
     events: KVEventsConfig | None  # with the real addresses
     shards: list[Shard]
 
+    def start(self, deliver: Callable[[RankUpdate], None]) -> None: ...
     def add(self, requests: list[Request]) -> None: ...
     def abort(self, request_ids: list[str]) -> None: ...
     def reset_cache(self) -> Future[bool]: ...
@@ -48,17 +49,15 @@ class Rank(Protocol):
 
 
 class EngineCore:
-    """Workers never publish, so TP and PP cannot repeat an event. `deliver` runs on its thread."""
+    """Workers never publish, so TP and PP cannot repeat an event."""
 
     def __init__(
         self,
         config: EngineConfig,
         dp_rank: int,
         start_executor: Callable[[EngineConfig, int], Executor],
-        deliver: Callable[[RankUpdate], None],
     ) -> None:
         self._scheduler = Scheduler(config.scheduler)
-        self._deliver = deliver
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._under_way: deque[tuple[StepPlan, Future[StepOutput]]] = deque()
         self._stats = SchedulerStats()
@@ -71,6 +70,10 @@ class EngineCore:
         self.events = self._publisher.get_publisher_config()
         self.shards = self._executor.shards
         self._thread = threading.Thread(target=self._run, name=f"rank-{dp_rank}", daemon=True)
+
+    def start(self, deliver: Callable[[RankUpdate], None]) -> None:
+        """Begin stepping. `deliver` is called on the core's thread."""
+        self._deliver = deliver
         self._thread.start()
 
     def add(self, requests: list[Request]) -> None:
@@ -105,10 +108,12 @@ class EngineCore:
     def close(self) -> None:
         self._is_open = False
         self._inbox.put(lambda: None)
-        self._thread.join(timeout=1)
+        if self._thread.is_alive():
+            self._thread.join(timeout=1)
         if self._thread.is_alive():  # in a long step, or waiting for a worker that hangs
             self._executor.shutdown()
             self._thread.join()
+        self._resources.close()
 
     def _run(self) -> None:
         # A dead rank's sockets close too, which tells routers that its cache is gone.

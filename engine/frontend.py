@@ -2,11 +2,10 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
-from typing import Self
 
 from kvevents.engine.config import EngineConfig
 from kvevents.engine.core import EngineCore, Rank, RankUpdate
@@ -18,20 +17,19 @@ from kvevents.engine.request import Request
 from kvevents.engine.scheduler import SchedulerStats
 from kvevents.errors import KVEventsError
 
-Deliver = Callable[[RankUpdate], None]
-
 
 class RankClient:
-    """Starts a rank, and hands its outputs to the generations that wait for them."""
+    """Hands a rank's outputs to the generations that wait for them."""
 
-    def __init__(self, start: Callable[[Deliver], Rank], loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, core: Rank) -> None:
+        self.core = core
         self.stats = SchedulerStats()
         self.num_output_tokens = 0
         self.failure: str | None = None
         self._parent_of: dict[str, Generation] = {}
-        self._failed: asyncio.Future[bool] = loop.create_future()
-        self._loop = loop
-        self.core = start(self._deliver)
+        self._loop = asyncio.get_running_loop()
+        self._failed: asyncio.Future[bool] = self._loop.create_future()
+        core.start(self._deliver)
 
     @property
     def num_in_flight(self) -> int:
@@ -80,23 +78,12 @@ class RankClient:
 
 
 class Engine:
-    """Construction blocks until every rank has its model. All else belongs to `loop`."""
+    """Sets loaded ranks going, for the running loop."""
 
-    def __init__(self, config: EngineConfig, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, config: EngineConfig, cores: list[Rank]) -> None:
         self.config = config
+        self.ranks = [RankClient(core) for core in cores]
         self._turns = itertools.count()
-        with ExitStack() as resources:
-            start = _rank_starter(config, resources)
-            with ThreadPoolExecutor(config.dp_size) as threads:
-                starts = [
-                    threads.submit(RankClient, partial(start, dp_rank), loop)
-                    for dp_rank in range(config.dp_size)
-                ]
-            for started in starts:
-                if not started.exception():
-                    resources.enter_context(closing(started.result().core))
-            self.ranks = [started.result() for started in starts]
-            self._resources = resources.pop_all()
 
     def least_loaded(self) -> RankClient:
         """Ties go round in turn, and dead ranks come last."""
@@ -104,20 +91,28 @@ class Engine:
         in_turn = self.ranks[first:] + self.ranks[:first]
         return min(in_turn, key=lambda rank: (rank.failure is not None, rank.num_in_flight))
 
-    def __enter__(self) -> Self:
-        return self
 
-    def __exit__(self, *exc_info: object) -> None:
-        self._resources.close()
+@contextmanager
+def load_ranks(config: EngineConfig) -> Iterator[list[Rank]]:
+    """Blocks until every rank has its model. Leaving closes them."""
+    with ExitStack() as resources:
+        load = _rank_loader(config, resources)
+        with ThreadPoolExecutor(config.dp_size) as threads:
+            loads = [threads.submit(load, dp_rank) for dp_rank in range(config.dp_size)]
+        for loaded in loads:
+            if not loaded.exception():
+                resources.enter_context(closing(loaded.result()))
+        yield [loaded.result() for loaded in loads]
 
 
-def _rank_starter(config: EngineConfig, resources: ExitStack) -> Callable[[int, Deliver], Rank]:
+def _rank_loader(config: EngineConfig, resources: ExitStack) -> Callable[[int], Rank]:
     if config.executor == "ray":
         try:
-            from kvevents.engine.executor.ray_rank import RayRank, ray_cluster
+            from kvevents.engine.executor.ray_cluster import ray_cluster
+            from kvevents.engine.executor.ray_rank import RayRank
         except ImportError as error:
             raise KVEventsError(f"{error}: pip install 'kvevents[ray]'") from error
-        resources.enter_context(ray_cluster(config))
+        resources.enter_context(ray_cluster(num_cpus=config.dp_size * config.num_workers))
         return partial(RayRank, config)
     executor = InProcessExecutor if config.executor == "inprocess" else MultiprocessExecutor
-    return lambda dp_rank, deliver: EngineCore(config, dp_rank, executor, deliver)
+    return partial(EngineCore, config, start_executor=executor)

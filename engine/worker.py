@@ -1,6 +1,8 @@
 """One share of the model. Every worker runs this same code, under every executor."""
 
+import os
 import socket
+from contextlib import ExitStack
 
 import msgspec
 
@@ -29,7 +31,7 @@ class Worker:
         self._number = dp_rank * config.num_workers + rank
         self._host = host
         self._listener: socket.socket | None = None
-        self._connector: Connector | None = None
+        self._resources = ExitStack()
 
     def listen(self) -> tuple[str, int]:
         """Offer an address at which the workers could meet."""
@@ -45,20 +47,15 @@ class Worker:
         if self._config.kv_transfer is None:
             return runner.shard
         endpoint = offset_endpoint(self._config.kv_transfer, self._number)
-        runner.connector = self._connector = Connector(runner, endpoint, self._config.kv_lease_s)
-        endpoint = self._connector.endpoint
-        if self._host != LOOPBACK:
-            endpoint = at_host(endpoint, self._host)
-        return msgspec.structs.replace(runner.shard, endpoint=endpoint)
+        runner.connector = Connector(runner, endpoint, self._config.kv_lease_s)
+        self._resources.callback(runner.connector.close)
+        return msgspec.structs.replace(runner.shard, endpoint=runner.connector.endpoint)
 
     def execute(self, plan: StepPlan) -> StepOutput:
         return self._runner.execute(plan)
 
     def close(self) -> None:
-        if self._connector:
-            self._connector.close()
-        # Dropping the runner closes its links, which wakes any worker that is waiting for this one.
-        self.__dict__.clear()
+        self._resources.close()
 
     def _build_runner(self, meeting_point: tuple[str, int], listener: socket.socket) -> ModelRunner:
         config, model = self._config, self._config.model
@@ -66,6 +63,8 @@ class Worker:
             stage, tp_rank = divmod(self._rank, config.tp_size)
             shard = Shard(layers=(stage, stage + 1), heads=(tp_rank, tp_rank + 1))
             return SimulatedRunner(model.reply, model.times, model.speedup, shard)
+        # By default OpenMP's idle threads spin for milliseconds, which is ruinous on shared cores.
+        os.environ.setdefault("GOMP_SPINCOUNT", "5000")
         try:
             from kvevents.engine.runner.parallel import Peers, pick_device
             from kvevents.engine.runner.torch_runner import TorchRunner
@@ -73,6 +72,7 @@ class Worker:
             raise ModelError(f"{error}: pip install 'kvevents[engine]'") from error
         device = pick_device(config, self._number)
         peers = Peers(config, self._rank, device, meeting_point, listener)
+        self._resources.callback(peers.close)
         return TorchRunner(config, model, peers, device)
 
 

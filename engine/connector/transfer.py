@@ -158,7 +158,7 @@ class Connector:
         piece = max(_PIECE_BYTES // block_bytes, 1)
         with self._context.socket(zmq.REQ) as client:
             client.immediate = True
-            client.sndtimeo = CONNECT_TIMEOUT_S * 1000
+            client.sndtimeo = int(CONNECT_TIMEOUT_S * 1000)
             client.rcvtimeo = REPLY_TIMEOUT_S * 1000
             client.maxmsgsize = piece * block_bytes
             connect_socket(client, part.endpoint)

@@ -69,9 +69,9 @@ class Executor(ABC):
         """End them all, whatever state they are in."""
 
 
-def worker_failure(rank: int, error: BaseException) -> KVEventsError:
+def worker_failure(which: int | str, error: BaseException) -> KVEventsError:
     """What the user can mend keeps its own message."""
     if isinstance(error, KVEventsError):
         return error
     cause = str(error).strip().partition("\n")[0]
-    return WorkerError(f"worker {rank} failed: {type(error).__name__}: {cause}")
+    return WorkerError(f"worker {which} failed: {type(error).__name__}: {cause}")

@@ -1,9 +1,9 @@
 """From the command's settings to a running server."""
 
-import asyncio
 import logging
 import socket
-import sys
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -14,7 +14,8 @@ from kvevents.chat import ChatTokenizer
 from kvevents.endpoints import EndpointError, check_ranges, split_tcp
 from kvevents.engine.checkpoint import DTYPE_BYTES, Checkpoint, ModelError
 from kvevents.engine.config import EngineConfig, Simulation
-from kvevents.engine.frontend import Engine
+from kvevents.engine.core import Rank
+from kvevents.engine.frontend import Engine, load_ranks
 from kvevents.engine.scheduler import SchedulerConfig
 from kvevents.engine.server.app import build_app
 from kvevents.engine.server.model import ServedModel
@@ -62,22 +63,29 @@ class Settings:
     kv_lease_s: float
 
 
-def serve(settings: Settings) -> None:
-    """Returns after SIGTERM or Ctrl-C."""
+@contextmanager
+def launch(settings: Settings) -> Iterator[AbstractAsyncContextManager[None]]:
+    """Loads the model, and gives the server for an event loop to enter."""
     with _bind(settings.host, settings.port) as listener:
         config, model = configure(settings)
-        loop = _new_loop()
-        with Engine(config, loop) as engine:
-            web.run_app(
-                build_app(engine, model),
-                sock=listener,
-                loop=loop,
-                backlog=2048,
-                handler_cancellation=True,
-                shutdown_timeout=1,
-                access_log=None,
-                print=lambda _: _announce(engine, model, listener),
-            )
+        with load_ranks(config) as cores:
+            yield _serving(config, cores, model, listener)
+
+
+@asynccontextmanager
+async def _serving(
+    config: EngineConfig, cores: list[Rank], model: ServedModel, listener: socket.socket
+) -> AsyncIterator[None]:
+    engine = Engine(config, cores)
+    app = build_app(engine, model)
+    runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=1, access_log=None)
+    await runner.setup()
+    try:
+        await web.SockSite(runner, listener, backlog=2048).start()
+        _announce(engine, model, listener)
+        yield
+    finally:
+        await runner.cleanup()
 
 
 def configure(settings: Settings) -> tuple[EngineConfig, ServedModel]:
@@ -168,14 +176,6 @@ def _bind(host: str, port: int) -> socket.socket:
             f"cannot listen on {host}:{port}: {error.strerror}; choose another --host or --port"
         ) from error
     return listener
-
-
-def _new_loop() -> asyncio.AbstractEventLoop:
-    if sys.platform == "win32":
-        return asyncio.new_event_loop()
-    import uvloop
-
-    return uvloop.new_event_loop()
 
 
 def _announce(engine: Engine, model: ServedModel, listener: socket.socket) -> None:
