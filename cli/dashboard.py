@@ -1,8 +1,10 @@
 """Drawing `top`."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from os.path import commonprefix
 from typing import NamedTuple
 
 from rich.cells import cell_len
@@ -129,8 +131,8 @@ def _totals(rows: list[RankRow], duplicated_share: float | None) -> list[Text]:
 
 
 def _remarks(picture: Picture, rows: list[RankRow]) -> list[str]:
-    troubled = sorted((row for row in rows if row.reason), key=_severity)
-    remarks = picture.remarks + [f"{_name(row, rows)}: {row.reason}" for row in troubled]
+    named = sorted(zip(_names(rows), rows, strict=True), key=lambda pair: _severity(pair[1]))
+    remarks = picture.remarks + [f"{name}: {row.reason}" for name, row in named if row.reason]
     if len(remarks) > _MAX_REMARKS:
         remarks[_MAX_REMARKS - 1 :] = [f"and {len(remarks) - _MAX_REMARKS + 1} more"]
     return remarks
@@ -142,14 +144,18 @@ def _strip(rows: list[RankRow], width: int) -> list[Text]:
     return [Text.assemble(*marks[start : start + width]) for start in range(0, len(marks), width)]
 
 
-def _name(row: RankRow, rows: list[RankRow]) -> str:
-    if rows[0].engine == rows[-1].engine:
-        return f"rank {row.rank}"
-    return f"{printable(row.engine.rpartition('://')[2], 200)}/{row.rank}"
+def _names(rows: list[RankRow]) -> list[str]:
+    """Leaves out the scheme, and a domain and port that all engines share."""
+    engines = {row.engine: printable(row.engine.rpartition("://")[2], 200) for row in rows}
+    if len(engines) == 1:
+        return [f"rank {row.rank}" for row in rows]
+    shared = commonprefix([name[::-1] for name in engines.values()])[::-1]
+    ending = match[0] if (match := re.search(r"(\.\D.*|:\d+)$", shared)) else ""
+    return [f"{engines[row.engine].removesuffix(ending)}/{row.rank}" for row in rows]
 
 
 def _table(rows: list[RankRow], width: int) -> list[Text]:
-    names = [_name(row, rows) for row in rows]
+    names = _names(rows)
     words = [_STATES[row.state] for row in rows]
     state_width = max([5, *(len(word) for word, _, _ in words)])
     cells = {c: [c.heading, *map(c.cell, rows)] for c in _columns(rows)}

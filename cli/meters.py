@@ -51,8 +51,7 @@ class RankMeter(Listener):
         self._ages_s: deque[float] = deque(maxlen=_NUM_AGES)
 
     def on_batch(self, seq: int, topic: bytes, payload: bytes, replayed: bool) -> bool:
-        counters = self.view.counters
-        stored, removed = counters.stored, counters.removed
+        before = self.view.counters
         if not self.view.ingest(payload):
             return False
         try:
@@ -62,7 +61,8 @@ class RankMeter(Listener):
         if not replayed:  # catching up says nothing about the engine's pace
             arrived = self._arrival_time(sent)
             self.lag_s = max(arrived - sent, 0) if arrived != sent else None
-            stored, removed = counters.stored - stored, counters.removed - removed
+            after = self.view.counters
+            stored, removed = after.stored - before.stored, after.removed - before.removed
             if self._totals and arrived - self._totals[-1][0] < 0.1:
                 arrived, more_stored, more_removed = self._totals.pop()
                 stored, removed = stored + more_stored, removed + more_removed

@@ -9,12 +9,15 @@ from dataclasses import dataclass, field, replace
 from kvevents.codec import PayloadError, decode_batch
 from kvevents.events import AllBlocksCleared, BlockStored, KVEventBatch
 from kvevents.follower import TICK_S, Follower
+from kvevents.links import status_of
+from kvevents.sequencing import Sequencer
 from kvevents.sockets import Reactor, ReplaySocket
 from kvevents.sources import Source
 from kvevents.streams import Listener, NoticeKind, State, StreamStatus
 
 OnBatch = Callable[[Source, int, bytes, KVEventBatch, bool], object]
 LAST_SEQ = 2**63 - 1
+_MAX_PASSES = 4  # a busy engine always has more
 
 
 @dataclass
@@ -22,7 +25,7 @@ class Sample(Listener):
     source: Source
     each_batch: OnBatch | None = None
     to_seq: int = LAST_SEQ
-    status: StreamStatus = field(init=False)
+    status: StreamStatus = field(init=False)  # of the first pass
     fingerprints: dict[int, int] = field(default_factory=dict)  # by seq, in the order of arrival
     num_bytes: int = 0
     num_unreadable: int = 0  # events
@@ -32,6 +35,9 @@ class Sample(Listener):
     rank_tags: set[int] = field(default_factory=set)
     traits: dict[str, None] = field(default_factory=dict)  # of the dialect, in order
     block_sizes: Counter[int] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.status = status_of(self.source, Sequencer(self, None))
 
     def on_batch(self, seq: int, topic: bytes, payload: bytes, replayed: bool) -> bool:
         try:
@@ -98,11 +104,13 @@ class Sample(Listener):
 
 
 @contextmanager
-def _following(samples: list[Sample], from_seq: int | None) -> Iterator[Callable[[], None]]:
-    """Yields a function that polls, and keeps each sample's status up to date."""
-    named = {f"sample {index}": sample for index, sample in enumerate(samples)}
+def _following(
+    starts: list[tuple[Sample, int | None]],
+) -> Iterator[Callable[[], list[tuple[Sample, StreamStatus]]]]:
+    """Feeds each sample from its first seq. Yields a function that polls, and gives the states."""
+    named = {f"sample {index}": sample for index, (sample, _) in enumerate(starts)}
     with Follower() as follower:
-        for name, sample in named.items():
+        for name, (sample, from_seq) in zip(named, starts, strict=True):
             source = sample.source
             follower.add_engine(
                 name,
@@ -114,13 +122,11 @@ def _following(samples: list[Sample], from_seq: int | None) -> Iterator[Callable
                 from_seq=from_seq,
             )
 
-        def poll() -> None:
+        def poll() -> list[tuple[Sample, StreamStatus]]:
             follower.poll()
-            for status in follower.status():
-                if status.engine in named:  # on a bound socket, a topic may rename it
-                    named[status.engine].status = status
+            # On a bound socket, a topic may give the engine another name.
+            return [(named[s.engine], s) for s in follower.status() if s.engine in named]
 
-        poll()
         yield poll
 
 
@@ -128,9 +134,10 @@ def sample_live(sources: Iterable[Source], wait_s: float) -> list[Sample]:
     """Listen to every topic for this long."""
     samples = [Sample(replace(source, replay=None)) for source in sources]
     deadline = time.monotonic() + wait_s
-    with _following(samples, None) as poll:
+    with _following([(sample, None) for sample in samples]) as poll:
         while samples and time.monotonic() < deadline:
-            poll()
+            for sample, status in poll():
+                sample.status = status
     return samples
 
 
@@ -143,12 +150,19 @@ def sample_replay(
 ) -> list[Sample]:
     """Read each buffer once, whole: what a server drops is asked for again."""
     samples = [Sample(replace(s, events=None, bind=False), each_batch, to_seq) for s in sources]
-    with _following(samples, from_seq) as poll:
-        while keep_going() and not all(sample.has_ended for sample in samples):
-            for sample in samples:
-                sample.has_ended |= sample.status.state is not State.CATCHING_UP
-            if not all(sample.has_ended for sample in samples):
-                poll()
+    starts: list[tuple[Sample, int | None]] = [(sample, from_seq) for sample in samples]
+    # Replies dropped just before the end marker leave no trace, so what follows is asked for too.
+    for num_passes in range(_MAX_PASSES):
+        with _following(starts) as poll:
+            while not all(sample.has_ended for sample in samples):
+                if not keep_going():
+                    return samples
+                for sample, status in poll():
+                    sample.has_ended |= status.state is not State.CATCHING_UP
+                    sample.status = sample.status if num_passes else status
+        starts = [(s, s.seqs.stop) for s, start in starts if (start or 0) < s.seqs.stop <= to_seq]
+        for sample, _ in starts if num_passes + 1 < _MAX_PASSES else ():
+            sample.has_ended = False
     return samples
 
 

@@ -106,7 +106,9 @@ class Recording:
         except OSError as error:
             raise RecordingError(f"cannot read {self.path}: {error.strerror}") from error
         except UnicodeDecodeError as error:
-            raise RecordingError(f"{self.path} is not UTF-8 text, as a recording is") from error
+            if error.reason != "unexpected end of data":
+                raise RecordingError(f"{self.path} is not UTF-8 text; save it as that") from error
+            self.is_cut_off = True
 
     def _parse(self, line: str, number: int) -> Recorded | None:
         where = f"line {number} of {self.path}"

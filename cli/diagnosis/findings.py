@@ -4,9 +4,11 @@ from typing import Literal
 
 import msgspec
 
+Level = Literal["ok", "note", "warn", "fail"]
+
 
 class Finding(msgspec.Struct):
-    level: Literal["ok", "note", "warn", "fail"]
+    level: Level
     code: str  # stable, for scripts
     subject: str
     cause: str

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from kvevents.cli.admin import GatewayRank, GatewayStatus
-from kvevents.cli.diagnosis.findings import Finding, fail, ok
+from kvevents.cli.diagnosis.findings import Finding, Level, fail, ok
 from kvevents.cli.diagnosis.wiring import Wiring
 from kvevents.cli.inputs import rank_name
 from kvevents.keys import ClientKeys
@@ -27,12 +27,8 @@ def examine_gateway(url: str, status: GatewayStatus, keys: ClientKeys | None) ->
             if finding.level == "warn" or rank.state == State.UNREACHABLE:
                 yield finding
     for diagnosis in status.diagnoses:
-        cause, _, fix = (
-            diagnosis.message.rpartition("; ")
-            if "; " in diagnosis.message
-            else (diagnosis.message, "", "")
-        )
-        yield Finding("fail" if diagnosis.is_fault else "note", diagnosis.code, url, cause, fix)
+        level: Level = "fail" if diagnosis.is_fault else "note"
+        yield Finding(level, diagnosis.code.replace("_", "-"), url, diagnosis.message)
 
 
 def _state(rank: GatewayRank) -> Finding:
