@@ -51,6 +51,8 @@ class ChatTokenizer:
             tokenizer.no_padding()
             tokenizer.no_truncation()
         self._tokenizer = tokenizer
+        # Text of this size encodes in under a millisecond: not worth a thread.
+        self.quick_bytes = 64_000 if self._is_compiled else 1_000
         self.vocab_size: int = tokenizer.get_vocab_size()
         self.eos_token_id: int | None = tokenizer.token_to_id(special_tokens.get("eos_token", ""))
 

@@ -11,7 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from kvevents.errors import KVEventsError
-from kvevents.messages import Message, PromptError, conversation_of, tools_of
+from kvevents.messages import Message, PromptError, conversation_of, template_kwargs_of, tools_of
 
 _CUT_MARK = "KVEVENTS_CONTINUE_HERE "
 
@@ -53,17 +53,6 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template is a program: it can raise anything.
             raise PromptError("invalid", f"the chat cannot be rendered: {error}") from error
-
-
-def template_kwargs_of(body: Mapping[str, Any]) -> dict[str, Any]:
-    """`chat_template_kwargs`, with the request's own fields that reach the template."""
-    kwargs = dict(body.get("chat_template_kwargs") or {})
-    if body.get("documents") is not None:
-        kwargs["documents"] = body["documents"]
-    if (effort := body.get("reasoning_effort")) is not None:
-        kwargs["reasoning_effort"] = effort
-        kwargs.setdefault("enable_thinking", effort != "none")
-    return kwargs
 
 
 class _GenerationTag(Extension):

@@ -53,6 +53,17 @@ def tools_of(body: Mapping[str, Any]) -> list[dict[str, Any]] | None:
     return tools
 
 
+def template_kwargs_of(body: Mapping[str, Any]) -> dict[str, Any]:
+    """`chat_template_kwargs`, with the request's own fields that reach the template."""
+    kwargs = dict(body.get("chat_template_kwargs") or {})
+    if body.get("documents") is not None:
+        kwargs["documents"] = body["documents"]
+    if (effort := body.get("reasoning_effort")) is not None:
+        kwargs["reasoning_effort"] = effort
+        kwargs.setdefault("enable_thinking", effort != "none")
+    return kwargs
+
+
 def texts_of(content: str | list[Any] | None) -> list[str]:
     """The text of each part. Raises PromptError for an image or other media."""
     if isinstance(content, str):

@@ -1,0 +1,1 @@
+"""The router inside gateways that users already run. Each module imports its host."""

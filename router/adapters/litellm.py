@@ -1,0 +1,132 @@
+"""A LiteLLM callback that narrows a model group to the deployment that holds the prefix."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from litellm.integrations.custom_logger import CustomLogger
+
+from kvevents.chat import ChatTokenizer
+from kvevents.router.adapters.bookings import BOOKING_TTL_S, Bookings, Query
+from kvevents.router.tokenizing import PromptTokenizer
+
+_BOOKING_KEY = "kvevents_booking"  # in the call's metadata, which every hook is shown
+_RANK_HEADER = "x-data-parallel-rank"
+_FORGET_AFTER_S = 3600  # LiteLLM does not say when a deployment is deleted.
+
+Deployment = dict[str, Any]
+
+
+class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
+    """Acts on groups whose deployments are all `hosted_vllm/`, or set `model_info.kvevents`."""
+
+    def __init__(self, tokenizer: str | None = None, booking_ttl_s: float = BOOKING_TTL_S) -> None:
+        super().__init__()
+        self.bookings = Bookings(booking_ttl_s)
+        self._local = ChatTokenizer.load(tokenizer) if tokenizer else None
+        self._tokenizers: dict[str, PromptTokenizer] = {}  # by model group
+        self._last_offered: dict[str, float] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def async_filter_deployments(
+        self,
+        model: str,
+        healthy_deployments: list[Deployment],
+        messages: list[Any] | None,
+        request_kwargs: dict[str, Any] | None = None,
+        parent_otel_span: Any = None,
+    ) -> list[Deployment]:
+        deployments = healthy_deployments
+        if request_kwargs is None or not deployments or not all(map(_is_engine, deployments)):
+            return deployments
+        offered = {_url_of(each["litellm_params"]): each for each in deployments}
+        tokenizer = self._follow(model, offered)
+        body = request_kwargs | (request_kwargs.get("extra_body") or {})
+        lora_name = deployments[0].get("model_info", {}).get("lora_name")
+        query = Query(await tokenizer.token_ids(body), lora_name, body.get("cache_salt"))
+
+        self.bookings.release(_booking_id(request_kwargs))  # of an earlier attempt
+        metadata = _metadata_of(request_kwargs)
+        metadata[_BOOKING_KEY] = uuid.uuid4().hex
+        return [offered[self.bookings.book(metadata[_BOOKING_KEY], offered, query).engine]]
+
+    async def async_pre_call_deployment_hook(
+        self, kwargs: dict[str, Any], call_type: Any
+    ) -> dict[str, Any] | None:
+        """Pin the rank. An engine whose ranks are unknown is left to spread requests itself."""
+        booking = self.bookings.get(_booking_id(kwargs))
+        if booking is None or not booking.placement.has_events:
+            return None
+        given = kwargs.get("extra_headers") or {}
+        headers = {name: value for name, value in given.items() if name.lower() != _RANK_HEADER}
+        return kwargs | {"extra_headers": headers | {_RANK_HEADER: str(booking.placement.rank)}}
+
+    async def async_log_success_event(
+        self, kwargs: dict[str, Any], response_obj: Any, start_time: Any, end_time: Any
+    ) -> None:
+        self.bookings.release(_booking_id(kwargs["litellm_params"]), was_served=True)
+
+    async def async_log_failure_event(
+        self, kwargs: dict[str, Any], response_obj: Any, start_time: Any, end_time: Any
+    ) -> None:
+        self.bookings.release(_booking_id(kwargs.get("litellm_params") or {}))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for tokenizer in self._tokenizers.values():
+            await tokenizer.close()
+        self.bookings.router.close()
+
+    def _follow(self, group: str, offered: dict[str, Deployment]) -> PromptTokenizer:
+        now = time.monotonic()
+        for url, deployment in offered.items():
+            params = deployment["litellm_params"]
+            if group not in self._tokenizers:
+                self._tokenizers[group] = self._new_tokenizer(params)
+            self.bookings.follow(url, url=url, api_key=params.get("api_key"))
+            self._last_offered[url] = now
+            if url not in self._tokenizers[group].urls:
+                self._start(self._tokenizers[group].add_engine(url))
+        for url in set(self._tokenizers[group].urls) - offered.keys():
+            self._tokenizers[group].remove_engine(url)
+        for url in [url for url, at in self._last_offered.items() if now - at > _FORGET_AFTER_S]:
+            del self._last_offered[url]
+            self.bookings.forget(url)
+        return self._tokenizers[group]
+
+    def _new_tokenizer(self, params: Mapping[str, Any]) -> PromptTokenizer:
+        served_name = params["model"].partition("/")[2]
+        tokenizer = PromptTokenizer(self._local, model=served_name, api_key=params.get("api_key"))
+        if self._local is None:
+            self._start(tokenizer.find_local(served_name))
+        return tokenizer
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _is_engine(deployment: Deployment) -> bool:
+    params = deployment["litellm_params"]
+    is_vllm = params["model"].startswith("hosted_vllm/")
+    return bool(
+        params.get("api_base") and deployment.get("model_info", {}).get("kvevents", is_vllm)
+    )
+
+
+def _url_of(params: Mapping[str, Any]) -> str:
+    return str(params["api_base"]).rstrip("/").removesuffix("/v1")
+
+
+def _metadata_of(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Where `metadata` is part of the request itself, LiteLLM keeps its own apart."""
+    metadata: dict[str, Any] = kwargs.get("litellm_metadata") or kwargs.get("metadata") or {}
+    return metadata
+
+
+def _booking_id(kwargs: dict[str, Any]) -> str:
+    return str(_metadata_of(kwargs).get(_BOOKING_KEY))

@@ -1,0 +1,97 @@
+"""A Ray Serve request router that sends each request to the replica that holds its prefix."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+
+from kvevents.chat import ChatTokenizer
+from kvevents.router.adapters.bookings import BOOKING_TTL_S, Bookings, Query
+from kvevents.router.tokenizing import PromptTokenizer
+
+
+@cache
+def _shared(deployment: str, name: str | None, ttl_s: float) -> tuple[Bookings, PromptTokenizer]:
+    """Serve makes a request router for every handle. A process needs one index."""
+    return Bookings(ttl_s), PromptTokenizer(ChatTokenizer.load(name) if name else None)
+
+
+class CacheAwareRouter(RequestRouter):
+    """A replica names its sockets as `kv_event_metadata` in `record_routing_stats()`.
+
+    The request is the call's first argument: an OpenAI body, as a dict or an object.
+    """
+
+    def initialize_state(
+        self, tokenizer: str | None = None, booking_ttl_s: float = BOOKING_TTL_S, **unknown: Any
+    ) -> None:
+        if unknown:
+            raise TypeError(f"unknown request_router_kwargs: {', '.join(unknown)}")
+        self.bookings, self.tokenizer = _shared(str(self._deployment_id), tokenizer, booking_ttl_s)
+
+    def update_replicas(self, replicas: list[RunningReplica]) -> None:
+        current = {replica.replica_id.unique_id: replica for replica in replicas}
+        for name in self.bookings.engines.keys() - current:
+            self.bookings.forget(name)
+        for replica in replicas:
+            self._follow(replica)
+        super().update_replicas(replicas)
+
+    def on_replica_actor_died(self, replica_id: ReplicaID) -> None:
+        self.bookings.forget(replica_id.unique_id)
+        super().on_replica_actor_died(replica_id)
+
+    async def choose_replicas(
+        self,
+        candidate_replicas: list[RunningReplica],
+        pending_request: PendingRequest | None = None,
+    ) -> list[list[RunningReplica]]:
+        if pending_request is None:
+            return [candidate_replicas]
+        # Otherwise Serve asks again without a pause while every replica is full.
+        pending_request.routing_context.should_backoff = True
+        request_id = pending_request.metadata.internal_request_id
+        booking = self.bookings.get(request_id)
+        query = booking.query if booking else await self._query_of(pending_request)
+        others = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
+        if pending_request.future.done() or self.bookings.engines.keys().isdisjoint(others):
+            return [candidate_replicas]
+        if booking is None:
+
+            def release_if_cancelled(future: asyncio.Future[Any]) -> None:
+                if future.cancelled():
+                    self.bookings.release(request_id)
+
+            pending_request.future.add_done_callback(release_if_cancelled)
+        chosen = others.pop(self.bookings.book(request_id, others, query).engine)
+        return [[chosen], list(others.values())]
+
+    def on_request_routed(
+        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
+    ) -> None:
+        """If our choice was full, Serve took another replica. The booking goes with it."""
+        request_id, name = pending_request.metadata.internal_request_id, replica_id.unique_id
+        booking = self.bookings.get(request_id)
+        if booking and booking.placement.engine != name and name in self.bookings.engines:
+            self.bookings.book(request_id, [name], booking.query)
+
+    def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        self.bookings.release(internal_request_id, was_served=True)
+
+    def _follow(self, replica: RunningReplica) -> None:
+        sockets = (replica.routing_stats or {}).get("kv_event_metadata") or {}
+        self.bookings.follow(
+            replica.replica_id.unique_id,
+            events=sockets.get("endpoint"),
+            replay=sockets.get("replay_endpoint"),
+        )
+
+    async def _query_of(self, pending_request: PendingRequest) -> Query:
+        request = next(iter([*pending_request.args, *pending_request.kwargs.values()]), None)
+        if hasattr(request, "model_dump"):
+            request = request.model_dump(exclude_unset=True)  # type: ignore[union-attr]
+        body = request if isinstance(request, Mapping) else getattr(request, "__dict__", {})
+        lora_name = pending_request.metadata.multiplexed_model_id or None
+        return Query(await self.tokenizer.token_ids(body), lora_name, body.get("cache_salt"))

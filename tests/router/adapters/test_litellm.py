@@ -1,0 +1,73 @@
+"""LiteLLM pins an older tokenizers, so this runs in a venv of its own: see docs/adapters.md."""
+
+import asyncio
+import os
+
+import pytest
+
+from tests.engines import EngineProcess
+from tests.support import eventually
+
+os.environ.setdefault("LITELLM_LOCAL_MODEL_COST_MAP", "True")  # It would fetch one on import.
+litellm = pytest.importorskip("litellm")
+
+
+@pytest.fixture(scope="module")
+def engines():
+    first, second = EngineProcess(dp_size=2), EngineProcess(dp_size=2)
+    with first, second:
+        yield first, second
+
+
+@pytest.fixture
+async def callback(monkeypatch):
+    from kvevents.router.adapters.litellm import CacheAwareFilter
+
+    callback = CacheAwareFilter(booking_ttl_s=3)
+    monkeypatch.setattr(litellm, "callbacks", [callback])
+    yield callback
+    await callback.close()
+
+
+@pytest.fixture
+def router(engines, callback):
+    params = [{"model": "hosted_vllm/simulated", "api_base": f"{e.url}/v1"} for e in engines]
+    return litellm.Router([{"model_name": "chat", "litellm_params": each} for each in params])
+
+
+def total(callback, field):
+    return sum(getattr(rank, field) for rank in callback.bookings.router.status())
+
+
+async def test_a_repeated_chat_returns_to_its_rank(router, callback):
+    async def cached_tokens(number):
+        messages = [{"role": "user", "content": f"{number} is the number. " * 20}]
+        answer = await router.acompletion("chat", messages, max_tokens=2)
+        return answer.usage.prompt_tokens_details.cached_tokens
+
+    await cached_tokens(0)
+    await eventually(
+        lambda: [rank.state for rank in callback.bookings.router.status()] == ["live"] * 4
+    )
+    assert max(await asyncio.gather(*map(cached_tokens, range(1, 9)))) < 32
+    await eventually(lambda: total(callback, "cached_blocks") >= 9 * 20)
+    assert all(rank.cached_blocks for rank in callback.bookings.router.status())
+    assert min([await cached_tokens(number) for number in range(1, 9)]) > 300
+    await eventually(lambda: total(callback, "in_flight") == 0, timeout_s=2)
+
+
+async def test_a_failed_call_is_released_and_an_abandoned_stream_expires(router, callback):
+    messages = [{"role": "user", "content": "Hello"}]
+    with pytest.raises(litellm.BadRequestError):
+        await router.acompletion("chat", messages, max_tokens=-1)
+    await eventually(lambda: total(callback, "in_flight") == 0, timeout_s=2)
+    stream = await router.acompletion("chat", messages, stream=True)
+    await anext(stream)
+    assert total(callback, "in_flight") == 1
+    await eventually(lambda: total(callback, "in_flight") == 0)
+
+
+async def test_other_providers_are_left_alone(callback):
+    offered = [{"litellm_params": {"model": "azure/x", "api_base": "http://127.0.0.1:1"}}] * 2
+    assert await callback.async_filter_deployments("x", offered, [], {}) == offered
+    assert callback.bookings.engines == {}
