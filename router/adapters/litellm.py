@@ -24,6 +24,8 @@ class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
 
     def __init__(self, tokenizer: str | None = None, booking_ttl_s: float = BOOKING_TTL_S) -> None:
         super().__init__()
+        # LiteLLM reports ends to only one of the callbacks whose public attributes are equal.
+        self.instance_id = uuid.uuid4().hex
         self.bookings = Bookings(booking_ttl_s)
         self._local = ChatTokenizer.load(tokenizer) if tokenizer else None
         self._tokenizers: dict[str, PromptTokenizer] = {}  # by model group

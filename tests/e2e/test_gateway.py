@@ -1,7 +1,6 @@
 """`kvevents gateway` and simulated engines as processes, driven by the `openai` client."""
 
 import asyncio
-import json
 import os
 import random
 import signal
@@ -16,43 +15,9 @@ import openai
 import pytest
 
 from tests.engines import EngineProcess
+from tests.gateways import GatewayProcess
 from tests.support import eventually, free_port, wait_until
 from tests.vocabulary import TEMPLATE, write_tokenizer
-
-
-class GatewayProcess:
-    """It starts at once, and `with` waits until it is ready."""
-
-    def __init__(self, *engines, options=()):
-        port = free_port(2)
-        self.url, self.admin_url = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{port + 1}"
-        arguments = [f"--engine={engine.url}" for engine in engines]
-        arguments += [f"--port={port}", "--tokenize-timeout=10", *options]
-        self.process = subprocess.Popen([sys.executable, "-m", "kvevents", "gateway", *arguments])
-        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-
-    def __enter__(self):
-        wait_until(lambda: self.is_listening() or self.process.poll() is not None, 120)
-        return self
-
-    def __exit__(self, *exc_info):
-        self.client.close()
-        self.process.kill()
-        self.process.wait()
-
-    def is_listening(self):
-        try:
-            with urlopen(f"{self.url}/health"):
-                return True
-        except OSError:
-            return False
-
-    def status(self):
-        with urlopen(f"{self.admin_url}/status") as response:
-            return json.load(response)
-
-    def total(self, field):
-        return sum(rank[field] for rank in self.status()["ranks"])
 
 
 @contextmanager
@@ -139,7 +104,8 @@ def test_prefill_and_decode_give_a_single_engines_output():
                 text = "".join(chunk.choices[0].text for chunk in (answer if stream else [answer]))
                 assert text == single.call("/v1/completions", body)["choices"][0]["text"]
             assert gateway.status()["fallbacks"] == {}
-        assert decode.metric("external_prefix_cache_hits_total") > 900
+            assert prefill.metric("prompt_tokens_total") > 1000
+        assert decode.metric("generation_tokens_total") == 40
 
 
 async def post(session, gateway, body):
@@ -221,7 +187,6 @@ async def test_three_replicas_hit_nearly_as_often_as_one():
     ):
         alone, _ = await run_conversations(replicas[:1], seed=1)
         shared, shares = await run_conversations(replicas, seed=2)
-    print(f"hit rates {alone:.3f} and {shared:.3f}, shares {shares}")
     assert alone > 0.7
     assert shared > alone - 0.03
     assert len(shares) == 4
