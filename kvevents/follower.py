@@ -158,9 +158,7 @@ class Follower:
             engine.search_at, engine.searching = time.monotonic() + pause_s, False
 
     def _relink(self, engine: _Engine, sources: list[Source]) -> None:
-        """Close the links that are not among `sources`, then open those that are missing."""
-        for source in engine.links.keys() - set(sources):
-            engine.links.pop(source).close()
+        """Open the missing links first, so that the engine is at no moment without ranks."""
         num_links = sum(len(other.links) for other in self._engines.values())
         _allow_open_files(_FILES_PER_RANK * (num_links + len(sources)))
         for source in sources:
@@ -171,6 +169,8 @@ class Follower:
             else:
                 now = time.monotonic()
                 engine.links[source] = RankLink(self._reactor, source, engine.reading, now)
+        for source in engine.links.keys() - set(sources):
+            engine.links.pop(source).close()
 
 
 class PollingThread:

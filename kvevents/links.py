@@ -10,7 +10,6 @@ from kvevents.sockets import END_OF_REPLAY, LiveSocket, Reactor, ReplaySocket
 from kvevents.sources import MAX_RANKS, Source
 from kvevents.streams import Listener, StreamStatus
 
-REOPEN_AFTER_S = 0.1
 FORGET_SENDER_AFTER_S = 600
 
 
@@ -28,14 +27,13 @@ class RankLink:
 
     def __init__(self, reactor: Reactor, source: Source, reading: Reading, now: float) -> None:
         self.source = source
-        self._reactor = reactor
         self._live: LiveSocket | None = None
         self._replay: ReplaySocket | None = None
-        self._reopen_at: float | None = None
-        self._refused = False
         try:
             if source.events is not None:
-                self._live = self._open_live()
+                self._live = LiveSocket(
+                    reactor, source, self._on_message, self._on_connect, self._on_disconnect
+                )
             if source.replay is not None:
                 self._replay = ReplaySocket(reactor, source, self._on_reply, self._on_end_marker)
             self._listener = reading.listen(source)
@@ -52,8 +50,8 @@ class RankLink:
         return self._sequencer.connected
 
     def tick(self, now: float) -> None:
-        if self._reopen_at is not None and now >= self._reopen_at:
-            self._live, self._reopen_at = self._open_live(), None
+        if self._live is not None:
+            self._live.tick(now)
         self._sequencer.tick(now)
 
     def status(self) -> list[StreamStatus]:
@@ -61,7 +59,7 @@ class RankLink:
         source = replace(self.source, events=live.endpoint) if live else self.source
         status = status_of(source, self._sequencer)
         status.replay_has_topic = self._replay.has_topic if self._replay else None
-        if not self.connected and (self._refused or (live and live.refused)):
+        if not self.connected and live and live.refused:
             status.reason = "the handshake failed: not a publisher's port, or the keys are wrong"
         return [status]
 
@@ -73,11 +71,6 @@ class RankLink:
         for sock in (self._live, self._replay):
             if sock is not None:
                 sock.close()
-
-    def _open_live(self) -> LiveSocket:
-        return LiveSocket(
-            self._reactor, self.source, self._on_message, self._on_connect, self._on_disconnect
-        )
 
     def _on_message(self, frames: list[bytes], now: float) -> None:
         if (seq := _sequence_number(frames)) is None:
@@ -92,17 +85,10 @@ class RankLink:
         self._sequencer.on_end_marker(now)
 
     def _on_connect(self, now: float) -> None:
-        self._refused = False
         self._sequencer.on_connect(now)
 
     def _on_disconnect(self, descriptor: int, now: float) -> None:
-        # A peer that hangs up before the handshake is over has refused us.
-        self._refused = not self.connected
         self._sequencer.on_disconnect(now)
-        if self._live is not None and not self.source.bind:
-            # After a frame that is too large, or a refusal, ZeroMQ would never reconnect.
-            self._live.close()
-            self._live, self._reopen_at = None, now + REOPEN_AFTER_S
 
 
 @dataclass
@@ -124,13 +110,22 @@ class SharedLink:
         self._reading, self._receiver = reading, reactor.receiver
         self._senders: dict[tuple[bytes, int], _Sender] = {}
         self._stray = Sequencer(Listener(), None)  # stands for the socket until someone sends
+        self._placeholder = Listener()
         self._live = LiveSocket(
             reactor, source, self._on_message, self._stray.on_connect, self._on_disconnect
         )
+        if not source.topic.startswith("kv@"):
+            # An engine sends nothing until it gets a request, so its rank must exist before.
+            self._placeholder = reading.listen(source)
 
     def tick(self, now: float) -> None:
         for key, sender in list(self._senders.items()):
-            if not sender.sequencer.connected and now > sender.left_at + FORGET_SENDER_AFTER_S:
+            is_pod = sender.source.engine != self.source.engine
+            if (
+                is_pod
+                and not sender.sequencer.connected
+                and now > sender.left_at + FORGET_SENDER_AFTER_S
+            ):
                 self._senders.pop(key).listener.on_close()
 
     def status(self) -> list[StreamStatus]:
@@ -143,6 +138,7 @@ class SharedLink:
 
     def close(self) -> None:
         self._live.close()
+        self._placeholder.on_close()
         for sender in self._senders.values():
             sender.listener.on_close()
 
@@ -160,14 +156,18 @@ class SharedLink:
         rank = envelope.data_parallel_rank
         key = topic, self.source.rank if rank is None else rank
         if key not in self._senders and len(self._senders) < MAX_RANKS and key[1] >= 0:
-            text = topic.decode(errors="replace")
-            pod, _ = pod_and_model(text)
-            engine = pod or self.source.engine
-            source = Source(engine, key[1], self._live.endpoint, topic=text, bind=True)
-            listener = self._reading.listen(source)
-            sequencer = Sequencer(listener, None, self._reading.from_seq)
-            self._senders[key] = _Sender(source, listener, sequencer)
+            self._senders[key] = self._meet(topic.decode(errors="replace"), key[1])
         return self._senders.get(key)
+
+    def _meet(self, topic: str, rank: int) -> _Sender:
+        engine = pod_and_model(topic)[0] or self.source.engine
+        if any((s.source.engine, s.source.rank) == (engine, rank) for s in self._senders.values()):
+            engine = f"{engine}/{topic}"
+        source = Source(engine, rank, self._live.endpoint, topic=topic, bind=True)
+        listener = self._reading.listen(source)
+        self._placeholder.on_close()
+        self._placeholder = Listener()
+        return _Sender(source, listener, Sequencer(listener, None, self._reading.from_seq))
 
     def _on_disconnect(self, descriptor: int, now: float) -> None:
         self._stray.on_disconnect(now)

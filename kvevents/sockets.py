@@ -17,10 +17,13 @@ from kvevents.receiving import Receiver
 from kvevents.sources import Source
 
 HEARTBEAT_EVERY_MS, HEARTBEAT_TIMEOUT_MS = 1000, 3000
+MAX_WAITING = 10_000  # messages; a whole replay buffer, as vLLM drops what a reader leaves waiting
+REDIAL_AFTER_S = 0.1
 END_OF_REPLAY = b"\xff" * 8
 _REST_S = 0.001  # waking costs more than a small batch does, so let a few gather
+_NEVER_MS = 2**30
 _TURN = 256  # messages that a socket may hand over before the others get their turn
-_MAX_TURNS_TO_DRAIN = 8  # twice ZeroMQ's receive queue; a bound socket's other peers go on
+_MAX_TURNS_TO_DRAIN = 2 * MAX_WAITING // _TURN  # a bound socket's other peers go on
 _REFUSALS = (
     zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -49,6 +52,7 @@ class Reactor:
         context = zmq.Context.instance() if endpoint.startswith("inproc") else self._context
         sock: Socket = context.socket(kind)
         sock.linger = 0
+        sock.rcvhwm = MAX_WAITING
         sock.maxmsgsize = MAX_FRAME_BYTES
         if source.keys is not None:
             source.keys.secure(sock)
@@ -115,13 +119,19 @@ class LiveSocket:
     ) -> None:
         assert source.events is not None
         self.refused = False  # something listens there, but not a publisher that admits us
+        self._binds, self._is_greeted = source.bind, False
         self._reactor, self._on_connect, self._on_disconnect = reactor, on_connect, on_disconnect
         self._sock = sock = reactor.open(zmq.SUB, source, source.events)
         sock.heartbeat_ivl, sock.heartbeat_timeout = HEARTBEAT_EVERY_MS, HEARTBEAT_TIMEOUT_MS
+        # We dial again ourselves. libzmq would not after a refusal or an oversized frame, and it
+        # aborts the process if it reconnects to the full queue of a reader that has stalled.
+        sock.reconnect_ivl = _NEVER_MS
+        self._redial_at: float | None = None
         sock.connect_timeout = HEARTBEAT_TIMEOUT_MS
         sock.handshake_ivl = HEARTBEAT_TIMEOUT_MS
         sock.subscribe(source.topic.encode())
         wanted = zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_DISCONNECTED | _REFUSALS
+        wanted |= zmq.EVENT_CONNECT_RETRIED
         self._monitor = sock.get_monitor_socket(wanted, f"inproc://kvevents-{os.urandom(8).hex()}")
         reactor.watch(self._monitor, self._on_monitor_event)
         reactor.watch(sock, on_message)
@@ -130,6 +140,14 @@ class LiveSocket:
         except BaseException:
             self.close()
             raise
+
+    def tick(self, now: float) -> None:
+        if self._redial_at is not None and now >= self._redial_at:
+            self._redial_at = None
+            with suppress(zmq.ZMQError):  # libzmq may have given up on it already
+                self._sock.disconnect(self.endpoint)
+            self._sock.connect(self.endpoint)
+            self._reactor.look_at(self._sock)
 
     def close(self) -> None:
         # A monitor with no reader would block ZeroMQ's I/O thread.
@@ -140,15 +158,19 @@ class LiveSocket:
     def _on_monitor_event(self, frames: list[bytes], now: float) -> None:
         event = int.from_bytes(frames[0][:2], sys.byteorder)
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
-            self.refused = False
+            self.refused, self._is_greeted, self._redial_at = False, True, None
             self._on_connect(now)
-        elif event == zmq.EVENT_DISCONNECTED:
+            return
+        if not self._binds:
+            self._redial_at = now + REDIAL_AFTER_S
+        if event == zmq.EVENT_DISCONNECTED:
+            self.refused, self._is_greeted = not self._is_greeted, False
             # What the old connection brought must not pass for proof of a new one.
             for _ in range(_MAX_TURNS_TO_DRAIN):
                 if not self._reactor.read(self._sock, now):
                     break
             self._on_disconnect(int.from_bytes(frames[0][2:], sys.byteorder), now)
-        else:
+        elif event & _REFUSALS:
             self.refused = True
 
 
@@ -185,7 +207,6 @@ class ReplaySocket:
 
     def _open(self) -> Socket:
         sock = self._reactor.open(zmq.DEALER, self._source, self._endpoint)
-        sock.rcvhwm = 10_000  # a whole stock buffer: vLLM drops what a reader leaves waiting
         try:
             connect_socket(sock, self._endpoint)
         except BaseException:

@@ -26,11 +26,11 @@ class Feed(Listener):
                 rank.guess_from_now_on()
             # llm-d's storage backends connect like pods. A GPU block shows which is which.
             rank.serves_requests = pod is None
-        self._ingest = rank.view.ingest
+        self._view = rank.view
 
     def on_batch(self, seq: int, topic: bytes, payload: bytes, replayed: bool) -> bool:
-        is_batch = self._ingest(payload)
-        if not self._rank.serves_requests and self._rank.view.tree.block_size:
+        is_batch = self._view.ingest(payload)
+        if not self._rank.serves_requests and self._view.tree.block_size:
             with self._lock:
                 self._rank.serves_requests = True
                 self._fleet.changed()
@@ -40,7 +40,7 @@ class Feed(Listener):
         rank = self._rank
         if kind in (NoticeKind.LOST, NoticeKind.RESTART):
             logger.info("%r rank %d: %s: %s", rank.engine, rank.rank, kind, detail)
-            rank.view.clear()
+            self._view.clear()
         elif kind in (NoticeKind.CONNECTED, NoticeKind.DISCONNECTED):
             with self._lock:
                 rank.is_lost = kind is NoticeKind.DISCONNECTED
@@ -50,8 +50,9 @@ class Feed(Listener):
         rank = self._rank
         with self._lock:
             rank.books.is_trusted = state in (State.LIVE, State.PARTIAL)
-        rank.view.wants_ended_prompts |= state is State.PARTIAL
+        self._view.wants_ended_prompts |= state is State.PARTIAL
 
     def on_close(self) -> None:
         with self._lock:
-            self._fleet.remove_rank(self._rank)
+            if self._rank.view is self._view:  # or else a newer stream has taken the rank over
+                self._fleet.remove_rank(self._rank)

@@ -34,7 +34,7 @@ class Fleet:
         """A rank that comes back while its requests run keeps their bookings, but not its view."""
         view = View(self._parser, self._max_blocks, self._readers)
         key = engine, number
-        rank = self._removed.pop(key, None) or Rank(engine, number, view)
+        rank = self.ranks.get(key) or self._removed.pop(key, None) or Rank(engine, number, view)
         rank.begin(model, view)
         self.ranks[key] = rank
         self.changed()

@@ -75,8 +75,8 @@ class StockPublisher:
         self._thread = threading.Thread(target=self._serve)
         self._thread.start()
 
-    def await_subscriber(self):
-        wait_until(lambda: self._live.poll(10) and self._live.recv()[0] == 1)
+    def await_subscriber(self, leaving=False):
+        wait_until(lambda: self._live.poll(10) and self._live.recv()[0] == (not leaving))
 
     def publish(self, *events, live=True, rank=None):
         self.send(payload(*events, rank=rank), live=live)
@@ -95,7 +95,7 @@ class StockPublisher:
         if not self._closing.is_set():
             self._closing.set()
             self._thread.join()
-            self._context.destroy(linger=200)
+            self._context.destroy(linger=2000)
 
     def __enter__(self):
         return self

@@ -236,7 +236,10 @@ def _store(tree: Tree, tally: Tally, event: Event, may_relearn: bool) -> bool:
     above = node_at(tree.nodes, parent)
     has_place = not event.parent or (above.key != 0 and above.end + event.num_tokens < _MAX_END)
     described = is_described(event) and event.num_hashes > 0
-    if may_relearn and described and place == GPU and not (has_place and copies(above, GPU)):
+    # One more block under an orphan is what decoding makes, all the time, and is in no prompt.
+    is_decoded = event.num_hashes == 1 and parent != ROOT and not has_place
+    is_missing = described and place == GPU and not (has_place and copies(above, GPU))
+    if may_relearn and is_missing and not is_decoded:
         return False
     if described and has_place and not (side and tree.main_group >= 0):
         _name_blocks(tree, event, parent, place, counts and not side)

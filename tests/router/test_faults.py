@@ -259,6 +259,16 @@ def test_pods_that_connect_to_one_socket_are_told_apart(router, start):
     wait_until(lambda: [held(router, key) for key in keys] == [set(), {1, 3}])
 
 
+def test_an_engine_that_will_connect_gets_requests_before_its_first_event(router, start):
+    endpoint = free_endpoint()
+    router.add_engine("a", endpoint, bind=True)
+    with router.place(document(1)):
+        publisher = start(endpoint, connect=True)
+        publisher.await_subscriber()
+        publisher.publish(store_document(1), rank=0)
+        assert converges(router, {1}).in_flight == 1
+
+
 def test_a_gpu_copy_beats_a_cpu_copy_which_beats_none(router, start):
     for name, medium in [("none", None), ("cpu", "CPU"), ("gpu", "GPU")]:
         publisher = start()

@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter
+from itertools import pairwise
 
 import msgspec
 import pytest
@@ -113,6 +114,36 @@ def test_both_decoders_survive_mutated_payloads_and_agree_on_them(seed):
             num_compared += 1
     assert num_compared > 1000
     rank.check_tree()
+
+
+def nonsense(rng, text):
+    """A well-formed event that no engine would send."""
+    hashes = rng.choices(range(40), k=rng.randint(0, 4))
+    where = {"medium": rng.choice(["GPU"] * 6 + ["CPU", "DISK"])}
+    where["group_idx"] = rng.choice([0] * 20 + [1, 2])
+    if rng.random() < 0.5:
+        return CLEARED if rng.random() < 0.01 else removed(*hashes, **where)
+    size, start = rng.choice([16] * 20 + [0, 1, 8, 32]), 16 * rng.randrange(4)
+    tokens = text[start:][: size * rng.choice([len(hashes)] * 9 + [1])]
+    kind = rng.choice([None] * 99 + ["mamba", "sliding_window"])
+    parent = rng.choice([None, rng.randrange(40), rng.randrange(40)])
+    tokens = list(pairwise([*tokens, 0])) if rng.random() < 0.002 else tokens
+    return stored(hashes, tokens, parent, size, kv_cache_spec_kind=kind, **where)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tree_stays_sound_under_events_that_make_no_sense(seed):
+    rng, rank, text = random.Random(seed), OneRank(), document(1, 200)
+    prompt = rank.view.in_flight[0] = rank.prompt(text)
+    for step in range(4000):
+        rank.apply(*(nonsense(rng, text) for _ in range(rng.randint(1, 3))))
+        gpu, cpu, disk = rank.tiers(text)
+        assert 0 <= gpu <= cpu <= disk <= len(text)
+        if rng.random() < 0.02:
+            rank.view.correct(prompt, gpu, 1, rank.view.num_removals - rng.randrange(2))
+        if step % 50 == 0:
+            rank.check_tree()
+    assert rank.counters.relearned
 
 
 def test_a_payload_larger_than_usual_is_applied_whole():

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from functools import partial
 
 import pytest
 
@@ -11,8 +12,11 @@ from kvevents import (
     Received,
     Subscriber,
     ZmqEventPublisher,
+    sockets,
 )
 from kvevents import subscriber as subscriber_module
+from kvevents.follower import Follower
+from kvevents.subscriber import Forwarder
 from tests.stock import StockPublisher, removed, store_document
 from tests.support import free_endpoint, wait_until
 
@@ -83,6 +87,32 @@ def test_a_reader_that_falls_behind_bounds_its_queue_and_misses_nothing(monkeypa
         assert subscriber.status()[0].counters.batches < 600
         monkeypatch.undo()
         assert [item.seq for item in read(subscriber, 3000)[0]] == list(range(3000))
+
+
+def test_a_reader_that_stalls_past_the_heartbeat_loses_nothing(monkeypatch):
+    monkeypatch.setattr(sockets, "MAX_WAITING", 50)
+    monkeypatch.setattr(sockets, "HEARTBEAT_EVERY_MS", 50)
+    monkeypatch.setattr(sockets, "HEARTBEAT_TIMEOUT_MS", 200)
+    items = []
+    with StockPublisher() as publisher, Follower() as follower:
+        listen = partial(Forwarder, put=items.append)
+        follower.add_engine("a", listen, events=publisher.events, replay=publisher.replay)
+        publisher.await_subscriber()
+        wait_until(lambda: follower.poll() or follower.status()[0].state == "live")
+        for _ in range(500):
+            publisher.publish(store_document(1))
+        publisher.await_subscriber(leaving=True)
+        wait_until(lambda: follower.poll() or follower.status()[0].last_seq == 499)
+    assert [item.seq for item in items if isinstance(item, Received)] == list(range(500))
+
+
+def test_what_an_engine_sent_before_it_ended_still_arrives():
+    with StockPublisher() as publisher, Subscriber(publisher.events) as subscriber:
+        publisher.await_subscriber()
+        for _ in range(5000):
+            publisher.publish(store_document(1))
+        publisher.close()
+        assert read(subscriber, 5000)[1] == [NoticeKind.CONNECTED]
 
 
 @pytest.mark.parametrize("transport", ["tcp", "ipc", "inproc"])
