@@ -34,7 +34,8 @@ def demo() -> None:
     """
     stderr = Console(stderr=True, highlight=False)
     stderr.print(
-        f"{NUM_USERS} users chat about their own documents, {NUM_TURNS} turns each, on {NUM_RANKS} ranks.\n"
+        f"{NUM_USERS} users chat about their own documents, {NUM_TURNS} turns each, "
+        f"on {NUM_RANKS} ranks.\n"
         "[dim]The GPUs are simulated. The schedulers, event sockets and router are real.[/]\n"
     )
     trace = _chats()

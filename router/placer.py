@@ -8,11 +8,11 @@ from kvevents.router.clock import Clock
 from kvevents.router.fleet import Fleet
 from kvevents.router.policy import Policy
 from kvevents.router.pool import survey
-from kvevents.router.queue import MAX_WAIT_S, Queue
+from kvevents.router.queue import Queue
 
 
 class Placer:
-    def __init__(self, fleet: Fleet, policy: Policy, max_wait_s: float = MAX_WAIT_S) -> None:
+    def __init__(self, fleet: Fleet, policy: Policy, max_wait_s: float | None = None) -> None:
         self.fleet, self.policy = fleet, policy
         self.clock = Clock()
         self.queue = Queue(policy, self.clock, self._choose, self._book, max_wait_s)

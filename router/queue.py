@@ -11,7 +11,7 @@ from kvevents.router.errors import OverloadedError
 from kvevents.router.policy import Policy
 from kvevents.router.rank import Rank
 
-MAX_WAIT_S = 60.0
+MAX_WAIT_S = 60.0  # by default, and longer in proportion for slower engines
 MAX_WAITERS = 2**14  # for each model
 _REFRESH_S = 0.1  # a new rank or a changed cache is noticed within this time
 _NUM_FRESH_LOOKS = 16
@@ -36,7 +36,7 @@ class Queue:
         clock: Clock,
         choose: Callable[[Booking], None],
         book: Callable[[Booking, float], None],
-        max_wait_s: float,
+        max_wait_s: float | None,
     ) -> None:
         self.size = 0
         self.due_at = math.inf
@@ -79,10 +79,12 @@ class Queue:
 
     def _excess(self, line: Line, newcomer: Booking, now: float) -> str:
         """Only newcomers are refused, so whoever got in is served."""
-        others_s = (line.work_s - newcomer.work_s) * self._clock.slowness / newcomer.pool.size
-        if others_s > self._max_wait_s:
+        slowness = self._clock.slowness
+        most_s = MAX_WAIT_S * max(1, slowness) if self._max_wait_s is None else self._max_wait_s
+        others_s = (line.work_s - newcomer.work_s) * slowness / newcomer.pool.size
+        if others_s > most_s:
             return f"{others_s:.3g} s of prefill for each rank is waiting"
-        if (waited_s := now - line.waiters[0].queued_at) > self._max_wait_s:
+        if (waited_s := now - line.waiters[0].queued_at) > most_s:
             return f"the next request in line has waited for {waited_s:.3g} s"
         return f"{MAX_WAITERS:,} requests are waiting" if len(line.waiters) > MAX_WAITERS else ""
 

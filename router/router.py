@@ -18,7 +18,6 @@ from kvevents.router.placement import Desk, Placement
 from kvevents.router.placer import Placer
 from kvevents.router.policy import Policy, make_policy
 from kvevents.router.pool import survey
-from kvevents.router.queue import MAX_WAIT_S
 from kvevents.router.status import RankStatus, describe
 from kvevents.sources import Endpoints
 
@@ -39,7 +38,8 @@ class Router:
 
     Args:
         policy: A `Policy`, or a name such as "llm-d" or "dynamo:prefill_load_scale=16".
-        max_wait_s: `acquire` refuses a request that would have to wait for longer.
+        max_wait_s: `acquire` refuses a request that would have to wait for longer. By default a
+            minute, or more on slow engines.
         booking_ttl_s: A placement that is never released counts as load for this long.
     """
 
@@ -47,7 +47,7 @@ class Router:
         self,
         *,
         policy: Policy | str = "default",
-        max_wait_s: float = MAX_WAIT_S,
+        max_wait_s: float | None = None,
         booking_ttl_s: float = 900,
         max_blocks_per_rank: int = MAX_BLOCKS_PER_RANK,
     ) -> None:

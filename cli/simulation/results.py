@@ -36,6 +36,7 @@ class Summary(msgspec.Struct, kw_only=True):
     tpot_mean_s: float  # over all output tokens
     imbalance: float  # the busiest rank's requests over the mean
     refused: int
+    ranks: int
     rate: float | None = None
 
 
@@ -60,6 +61,7 @@ def summarize(
         tpot_mean_s=float(decode_s) / max(1, sum(o.num_output_tokens - 1 for o in served)),
         imbalance=max(Counter(o.rank for o in served).values()) * num_ranks / len(served),
         refused=refused,
+        ranks=num_ranks,
     )
 
 
@@ -86,4 +88,4 @@ def pooled_cache(trace: Trace, num_tokens: int, times: StepTimes) -> Summary:
         token_s = times.token_s + times.attention_pair_s * (cached + turn.num_tokens) / 2
         ttft_s = times.step_s + (turn.num_tokens - cached) * token_s
         outcomes.append(Outcome(turn.num_tokens, 1, 0, 0, cached, ttft_s, ttft_s))
-    return summarize("one pooled cache", outcomes, 1)
+    return summarize("pooled LRU", outcomes, 1)

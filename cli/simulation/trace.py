@@ -69,6 +69,19 @@ class Trace:
         ]
         return Trace(sessions, self.block_size)
 
+    def repeated(self, num_copies: int) -> "Trace":
+        """The trace over and over, each time with prompts that share nothing with the last."""
+        turns = (turn for session in self.sessions for turn in session.turns)
+        num_ids = 1 + max(max(turn.block_ids) for turn in turns)
+        span_s = self.sessions[-1].start_s + self.tick_s
+        sessions = list(self.sessions)
+        for copy in range(1, num_copies):
+            shift = (copy * num_ids).__add__
+            for start_s, originals in self.sessions:
+                copies = [t._replace(block_ids=list(map(shift, t.block_ids))) for t in originals]
+                sessions.append(Session(start_s + copy * span_s, copies))
+        return dataclasses.replace(self, sessions=sessions)
+
     def within(self, max_tokens: int) -> "Trace":
         """Without the requests that an engine of this size would refuse."""
         sessions = [

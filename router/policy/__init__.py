@@ -1,6 +1,6 @@
 """Choosing a rank for a request."""
 
-import dataclasses
+import inspect
 import pkgutil
 
 import msgspec
@@ -32,7 +32,10 @@ class PolicyError(KVEventsError, ValueError):
 
 
 def make_policy(spec: Policy | str) -> Policy:
-    """From `NAME` or `NAME:KNOB=VALUE,...`. A name with a dot is a class to import."""
+    """From `NAME` or `NAME:KNOB=VALUE,...`. A name with a dot is a class to import.
+
+    To have knobs, the class must be a dataclass.
+    """
     if isinstance(spec, Policy):
         return spec
     if not isinstance(spec, str):
@@ -42,7 +45,7 @@ def make_policy(spec: Policy | str) -> Policy:
     knobs = dict(setting.partition("=")[::2] for setting in settings.split(",") if setting)
     if not knobs:
         return kind()
-    known = [f.name for f in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
+    known = list(inspect.signature(kind).parameters)
     if unknown := knobs.keys() - set(known):
         offered = ", ".join(known) or "none"
         raise PolicyError(f"policy {name} has no setting {min(unknown)!r}; it has {offered}")

@@ -3,14 +3,18 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 from weakref import WeakKeyDictionary
+
+import msgspec
 
 from kvevents.router.clock import Clock
 from kvevents.router.index.prompt import STRIDE
 from kvevents.router.policy.base import Policy, Request
 from kvevents.router.pool import Pool
 from kvevents.router.rank import Books, Rank
+
+Knob = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 @dataclass
@@ -29,12 +33,12 @@ class LeastLoaded(Policy):
 class Dynamo(Policy):
     """NVIDIA Dynamo 1.6, with costs in tokens rather than blocks. It goes by events alone."""
 
-    prefill_load_scale: float = 1
-    overlap_score_credit: float = 1
-    host_credit: float = 0.75
-    disk_credit: float = 0.25
-    request_tokens: float = 0  # what each running request adds
-    queue_threshold: float | None = None  # of the batch budget
+    prefill_load_scale: Knob = 1
+    overlap_score_credit: Knob = 1
+    host_credit: Knob = 0.75
+    disk_credit: Knob = 0.25
+    request_tokens: Knob = 0  # what each running request adds
+    queue_threshold: Knob | None = None  # of the batch budget
     queue_policy: Literal["fcfs", "wspt"] = "fcfs"
     max_num_batched_tokens: int = 8192
 
@@ -67,9 +71,9 @@ class Dynamo(Policy):
 class LlmD(Policy):
     """llm-d since July 2026: a filter for affinity, then the fewest tokens to compute."""
 
-    affinity_threshold: float = 0.8
-    max_ttft_penalty_s: float = 18
-    prefill_tokens_per_s: float = 15_928
+    affinity_threshold: Knob = 0.8
+    max_ttft_penalty_s: Knob = 18
+    prefill_tokens_per_s: Knob = 15_928
 
     def choose(self, pool: Pool, request: Request, clock: Clock) -> int:
         fleet = [rank.books for rank in pool.ranks]
@@ -93,9 +97,9 @@ class LlmD(Policy):
 class LlmDWeighted(Policy):
     """llm-d's earlier sum of three scores, with our books in place of the engines' metrics."""
 
-    prefix_weight: float = 3
-    memory_weight: float = 2
-    queue_weight: float = 2
+    prefix_weight: Knob = 3
+    memory_weight: Knob = 2
+    queue_weight: Knob = 2
 
     def choose(self, pool: Pool, request: Request, clock: Clock) -> int:
         fleet = [rank.books for rank in pool.ranks]
@@ -142,9 +146,9 @@ class _History:
 class CacheAware(Policy):
     """`cache_aware` of SGLang's and vLLM's routers. It goes by past requests, not by events."""
 
-    cache_threshold: float = 0.3
-    balance_abs_threshold: float = 64
-    balance_rel_threshold: float = 1.5
+    cache_threshold: Knob = 0.3
+    balance_abs_threshold: Knob = 64
+    balance_rel_threshold: Knob = 1.5
     max_tree_tokens: int = 2**24  # for each rank
 
     def __post_init__(self) -> None:

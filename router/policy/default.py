@@ -24,8 +24,18 @@ from kvevents.router.policy.base import Policy, Request
 from kvevents.router.pool import Pool
 from kvevents.router.rank import Books, books_at
 
+# The weights were fitted in simulation. Results change little when any is halved or doubled.
+BASE_PRICE, PRICE_PER_REQUEST = 0.5, 0.6  # of a second of prefill, by the mean load of a rank
+STALL_PER_REQUEST = 0.022
+DECODE_STEPS = 70
+FULL_S, OVERFLOW_S = 1.0, 10.0
+AGING = 0.1  # seconds of prefill that a second in the queue makes up for
+
 CPU_WORTH, DISK_WORTH = 0.75, 0.25  # of a token cached on the GPU
 OUTPUT_TOKENS = 256  # room that is left for each answer
+BURST = 8  # so many requests may wait for one prefill of their prefix without counting as a crowd
+SHARED_STEP_S = 0.25  # prefills that add up to no more than this need not wait for each other
+LEAD_S = 0.01  # a longer one is sent this long before its rank is free
 _NUM_RENTS = 4096
 _MIN_EVICTIONS = 64
 
@@ -60,16 +70,6 @@ class State(Record):
     rents: I64
     turn: I64  # ties go to each rank in turn
     ready_at: F64  # when the chosen rank should get the request
-    w0: F64
-    w1: F64
-    w2: F64
-    w3: F64
-    w4: F64
-    w5: F64
-    w6: F64
-    w7: F64
-    w8: F64
-    w9: F64
 
 
 terms_at, rent_at, state_at = accessor(Terms), accessor(Rent), accessor(State)
@@ -80,6 +80,14 @@ def _worth(books: Books) -> float:
     on_cpu = max(0, books.cpu_tokens - books.cached_tokens)
     on_disk = max(0, books.disk_tokens - books.cached_tokens - on_cpu)
     return books.cached_tokens + CPU_WORTH * on_cpu + DISK_WORTH * on_disk
+
+
+@inline
+def _crowd(books: Books, num_tokens: int) -> int:
+    """The tokens that the rank's decodes read. Others' requests are taken to be like this one."""
+    promised = max(0, min(books.shared_tokens, books.cached_tokens) - books.confirmed_tokens)
+    ours = max(0, books.prompt_tokens - min(books.num_prefills, BURST) * promised)
+    return ours + books.num_foreign * num_tokens
 
 
 @helper
@@ -110,16 +118,18 @@ def _cheapest(
     is_new: int,
     now: float,
 ) -> int:
+    """The position of the cheapest rank. Leaves all terms, and when to send, in the state."""
     state = state_at(state_address, 0)
     num_requests = num_queued
     for i in range(size):
         books = books_at(load64(pool_address, i), 0)
         num_requests += books.num_requests + books.num_foreign
-    price = state.w0 + state.w1 * num_requests / size
+    price = BASE_PRICE + PRICE_PER_REQUEST * num_requests / size
     key = key_of(hashed_at(prompt_address, 0), best_hit)
     rent = rent_at(state.rents, key & (_NUM_RENTS - 1))
     paid_s = rent.paid_s if rent.key == key else 0.0
     warm_s = STEP_S + prefill_s(best_hit, num_tokens)
+    nearly_best = 0.9 * best_hit
 
     state.turn += 1
     best, least, least_cold_decode = 0, math.inf, math.inf
@@ -128,29 +138,29 @@ def _cheapest(
         books, terms = books_at(load64(pool_address, i), 0), terms_at(state.terms, i)
         own_s = STEP_S + prefill_s(_worth(books), num_tokens)
         overflow = _overflow(books, num_tokens)
-        count = books.num_requests + books.num_foreign
-        kv_tokens = books.prompt_tokens + books.num_foreign * num_tokens
-        terms.backlog = state.w9 * max(0.0, books.free_at - now) + books.planned_s
+        terms.backlog = max(0.0, books.free_at - now) + books.planned_s
         terms.prefill = own_s
         terms.displaced = own_s * price
-        terms.stalled = own_s * state.w2 * count
-        terms.decode = state.w3 * DECODE_TOKEN_S * (kv_tokens + state.w8 * count)
-        terms.memory = state.w4 + state.w5 * overflow if overflow else 0.0
-        terms.credit = 0.0 - min(state.w7 * paid_s, max(0.0, own_s - warm_s) * (1 + price))
+        terms.stalled = own_s * STALL_PER_REQUEST * (books.num_requests + books.num_foreign)
+        terms.decode = DECODE_STEPS * DECODE_TOKEN_S * _crowd(books, num_tokens)
+        terms.memory = FULL_S + OVERFLOW_S * overflow if overflow else 0.0
+        terms.credit = 0.0 - min(paid_s, max(0.0, own_s - warm_s) * (1 + price))
         cost = terms.backlog + terms.prefill + terms.displaced + terms.stalled
         cost += terms.decode + terms.memory + terms.credit
         if cost < least:
             best, least = i, cost
-        if books.cached_tokens < best_hit:
+        if books.cached_tokens < nearly_best:
             least_cold_decode = min(least_cold_decode, terms.decode)
 
     books, terms = books_at(load64(pool_address, best), 0), terms_at(state.terms, best)
-    if is_new and books.cached_tokens < best_hit:
+    # Rent or buy: no one request gains by copying a prefix, but those after it do.
+    if is_new and books.cached_tokens < nearly_best:
         rent.key, rent.paid_s = key, 0.0
     elif is_new and terms.decode > least_cold_decode:
         rent.key, rent.paid_s = key, paid_s + terms.decode - least_cold_decode
     is_closed = terms.memory > 0 or books.planned_s > 0
-    state.ready_at = math.inf if is_closed else books.free_at - state.w6
+    lead_s = max(LEAD_S, SHARED_STEP_S - terms.prefill)
+    state.ready_at = math.inf if is_closed else books.free_at - lead_s
     return best
 
 
@@ -158,23 +168,9 @@ _TERMS_BYTES = ctypes.sizeof(Terms)
 
 
 class DefaultPolicy(Policy):
-    aging = 0.3
-
     def __init__(self) -> None:
         self._rents = (Rent * _NUM_RENTS)()
-        self._state = State(
-            rents=ctypes.addressof(self._rents),
-            w0=1,
-            w1=0.5,
-            w2=0.03,
-            w3=30,
-            w4=1,
-            w5=10,
-            w6=0.05,
-            w7=1,
-            w8=0,
-            w9=1,
-        )
+        self._state = State(rents=ctypes.addressof(self._rents))
         self._address = ctypes.addressof(self._state)
         self._terms = bytearray()
 
@@ -202,7 +198,7 @@ class DefaultPolicy(Policy):
         return 0.0 if clock.now < ready_at < math.inf and clock.is_guessing else ready_at
 
     def priority(self, request: Request, clock: Clock) -> float:
-        return prefill_s(request.best_cached_tokens, request.num_tokens) + self.aging * clock.now
+        return prefill_s(request.best_cached_tokens, request.num_tokens) + AGING * clock.now
 
     def explain(self, request: Request) -> list[dict[str, float]]:
         rows = np.frombuffer(request.costs, np.dtype(Terms)).tolist()
