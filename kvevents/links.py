@@ -120,7 +120,7 @@ class SharedLink:
 
     def tick(self, now: float) -> None:
         for key, sender in list(self._senders.items()):
-            is_pod = sender.source.engine != self.source.engine
+            is_pod = sender.source.engine != self.source.engine  # our own ranks stay placeable
             if (
                 is_pod
                 and not sender.sequencer.connected

@@ -34,6 +34,7 @@ from kvevents.router.index.tree import (
     node_at,
     prune,
     prune_later,
+    release,
     set_key,
     tree_at,
 )
@@ -155,6 +156,29 @@ def _disown(tree: Tree, number: int) -> None:
     prune(tree, number)
 
 
+@inline
+def _name_block(tree: Tree, parent: int, hash: int, key: int, end: int, is_final: bool) -> int:
+    """A lower tier omits salts and media keys, so only the GPU's word on a key `is_final`."""
+    number = find_hash(tree, hash)
+    if number and is_final and node_at(tree.nodes, number).key not in (0, key):
+        _disown(tree, number)
+        number = ROOT
+    if not number:
+        number = add_node(tree, parent, hash)
+        set_key(tree, number, key, end)
+    elif not node_at(tree.nodes, number).key:
+        adopt(tree, number, parent)
+        set_key(tree, number, key, end)
+    return number
+
+
+@helper
+def _hold_in_side_group(tree: Tree, hash: int, group: int, block: int) -> None:
+    """With no main group, only being the parent of this copy keeps `block` in the tree."""
+    name = side_hash(hash, group)
+    hold(tree, find_hash(tree, name) or add_node(tree, block, name), SIDE_GROUP)
+
+
 @helper
 def _name_blocks(tree: Tree, event: Event, parent: int, place: int, counts: bool) -> None:
     """Give each block its node under `parent`, and if it `counts`, a copy in `place`."""
@@ -168,29 +192,20 @@ def _name_blocks(tree: Tree, event: Event, parent: int, place: int, counts: bool
         expected ^= hash_tokens(tree.seed, tokens + 4 * size * i, size, end + size * i)
         expect(tree.by_key, expected)
         expect(tree.by_hash, load64(event.hashes, i))
+    node_at(tree.nodes, parent).references += 1  # so that no pruning takes it from under us
     for i in range(event.num_hashes):
         key ^= hash_tokens(tree.seed, tokens + 4 * size * i, size, end)
         end += size
-        hash = load64(event.hashes, i)
-        number = find_hash(tree, hash)
+        number = _name_block(tree, parent, load64(event.hashes, i), key, end, event.place == GPU)
         node = node_at(tree.nodes, number)
-        # A lower tier omits salts and media keys, so only the GPU's word can overrule a name.
-        if number and node.key and node.key != key and event.place == GPU:
-            node_at(tree.nodes, parent).references += 1
-            _disown(tree, number)
-            node_at(tree.nodes, parent).references -= 1
-            number = ROOT
-        if not number:
-            number = add_node(tree, parent, hash)
-            set_key(tree, number, key, end)
-        elif not node.key:
-            adopt(tree, number, parent)
-            set_key(tree, number, key, end)
-        if counts:
+        node.references += 1
+        if counts and place == SIDE_GROUP:
+            _hold_in_side_group(tree, node.hash, event.group, number)
+        elif counts:
             hold(tree, number, place)
-        if number != parent:
-            prune(tree, parent)
-        parent, key = number, node_at(tree.nodes, number).key
+        release(tree, parent)
+        parent, key = number, node.key
+    release(tree, parent)
 
 
 @helper
@@ -215,16 +230,6 @@ def _learn_chunk(tree: Tree, number: int, place: int) -> None:
 
 
 @helper
-def _hold_in_side_group(tree: Tree, event: Event) -> None:
-    for i in range(event.num_hashes):
-        hash = load64(event.hashes, i)
-        name = side_hash(hash, event.group)
-        # With no main group, only this reference keeps the block's place in the tree.
-        parent = find_hash(tree, hash) if tree.main_group < 0 else ROOT
-        hold(tree, find_hash(tree, name) or add_node(tree, parent, name), SIDE_GROUP)
-
-
-@helper
 def _store(tree: Tree, tally: Tally, event: Event, may_relearn: bool) -> bool:
     """Return False, with nothing done, if the parent should be relearned first."""
     side = _is_side(tree, event)
@@ -242,16 +247,19 @@ def _store(tree: Tree, tally: Tally, event: Event, may_relearn: bool) -> bool:
     if may_relearn and is_missing and not is_decoded:
         return False
     if described and has_place and not (side and tree.main_group >= 0):
-        _name_blocks(tree, event, parent, place, counts and not side)
+        _name_blocks(tree, event, parent, place, counts)
         if event.place != GPU:
             tree.chunk = max(tree.chunk, event.block_size)
     elif not side:
         tally.orphans += event.num_hashes if described else 0
         if counts:
             _hold_by_hash(tree, event)
+    elif counts:
+        for i in range(event.num_hashes):
+            hash = load64(event.hashes, i)
+            block = find_hash(tree, hash) if tree.main_group < 0 else ROOT
+            _hold_in_side_group(tree, hash, event.group, block)
     tally.unplaced += event.num_tokens > 0 and not described
-    if side and counts:
-        _hold_in_side_group(tree, event)
     return True
 
 

@@ -8,7 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvevents.router.index.table import BUCKET_BYTES, BUCKET_SLOTS, Table, insert
+from kvevents.router.index.table import (
+    BUCKET_BYTES,
+    BUCKET_SLOTS,
+    Table,
+    insert,
+    insert_unless_crowded,
+)
 from kvevents.router.index.tree import (
     GPU,
     MAX_GROUPS,
@@ -97,4 +103,4 @@ def _fill_tables(tree_address: int, by_hash: int, by_key: int) -> None:
         if node.hash:
             insert(_table_at(by_hash, 0), node.hash, number)
         if node.key:
-            insert(_table_at(by_key, 0), node.key, number)
+            insert_unless_crowded(_table_at(by_key, 0), node.key, number)

@@ -8,6 +8,7 @@ compared at once, so there is next to no branch to mispredict, and deleting leav
 from kvevents.router.native import (
     I64,
     Record,
+    helper,
     inline,
     load32,
     load64,
@@ -19,6 +20,7 @@ from kvevents.router.native import (
 )
 
 BUCKET_BYTES, BUCKET_SLOTS = 32, 6
+MAX_TWINS = 8  # full buckets in a row that hold one word
 _EACH_TAG = 0x010101010101
 _PASSED = 1 << 48  # one more in the head's count
 
@@ -69,6 +71,15 @@ def expect(table: Table, word: int) -> None:
     prefetch(home(table, word))
 
 
+@helper
+def _is_crowded(table: Table, word: int) -> bool:
+    bucket, num_alike = home(table, word), 0
+    while was_passed(bucket) and num_alike < MAX_TWINS and not slots_tagged(bucket, 0):
+        num_alike += slots_tagged(bucket, tag_of(word)) != 0
+        bucket = after(table, bucket)
+    return num_alike >= MAX_TWINS
+
+
 @inline
 def insert(table: Table, word: int, node: int) -> None:
     bucket = home(table, word)
@@ -81,15 +92,24 @@ def insert(table: Table, word: int, node: int) -> None:
 
 
 @inline
+def insert_unless_crowded(table: Table, word: int, node: int) -> None:
+    """For words that may repeat without end, each of which would have to pass all before it."""
+    if slots_tagged(home(table, word), 0) or not _is_crowded(table, word):
+        insert(table, word, node)
+
+
+@inline
 def delete(table: Table, word: int, node: int) -> None:
-    """Remove an entry that is there."""
-    bucket = home(table, word)
-    while True:
+    bucket = passed = home(table, word)
+    for _ in range(table.size):
         slots = slots_tagged(bucket, tag_of(word))
-        while slots:
-            if first_node(bucket, slots) == node:
-                store64(bucket, 0, load64(bucket, 0) & ~(0xFF << trailing_zeros(slots) - 7))
-                return
+        while slots and first_node(bucket, slots) != node:
             slots &= slots - 1
-        store64(bucket, 0, load64(bucket, 0) - _PASSED)
+        if slots:
+            store64(bucket, 0, load64(bucket, 0) & ~(0xFF << trailing_zeros(slots) - 7))
+            while passed != bucket:
+                store64(passed, 0, load64(passed, 0) - _PASSED)
+                passed = after(table, passed)
+        if slots or not was_passed(bucket):
+            return
         bucket = after(table, bucket)

@@ -16,6 +16,7 @@ from kvevents.router.index.table import (
     first_node,
     home,
     insert,
+    insert_unless_crowded,
     slots_tagged,
     tag_of,
     was_passed,
@@ -148,7 +149,7 @@ def add_node(tree: Tree, parent: int, hash: int) -> int:
 def set_key(tree: Tree, number: int, key: int, end: int) -> None:
     node = node_at(tree.nodes, number)
     node.key, node.end = key, end
-    insert(tree.by_key, key, number)
+    insert_unless_crowded(tree.by_key, key, number)
 
 
 @helper
@@ -214,6 +215,15 @@ def prune(tree: Tree, number: int) -> None:
 
 
 @inline
+def release(tree: Tree, number: int) -> None:
+    """Give up a reference."""
+    node = node_at(tree.nodes, number)
+    node.references -= 1
+    if node.references == 0 and node.copies == 0:
+        prune(tree, number)
+
+
+@inline
 def prune_later(tree: Tree, number: int) -> None:
     """Keep the node in the ring of the departed, in place of the oldest."""
     slot = tree.num_departed & (NUM_DEPARTED - 1)
@@ -222,8 +232,7 @@ def prune_later(tree: Tree, number: int) -> None:
     tree.num_departed += 1
     node_at(tree.nodes, number).references += number != ROOT
     if oldest:
-        node_at(tree.nodes, oldest).references -= 1
-        prune(tree, oldest)
+        release(tree, oldest)
 
 
 @inline

@@ -152,6 +152,16 @@ def test_a_payload_larger_than_usual_is_applied_whole():
     assert rank.hit(tokens) == len(tokens)
 
 
+def test_equal_tokens_under_countless_hashes_do_not_crowd_out_other_blocks():
+    """Old engines hash a salt without publishing it."""
+    rank, twins = OneRank(), range(10**6, 10**6 + 50_000)
+    rank.apply(*(stored([hash], DOC[:16]) for hash in twins), *map(store_document, range(2, 99)))
+    assert [rank.hit(document(number)) for number in range(1, 99)] == [16] + [64] * 97
+    rank.apply(removed(*twins))
+    rank.check_tree()
+    assert (rank.hit(DOC), rank.tree.num_nodes) == (0, 97 * 4)
+
+
 def test_memory_plateaus_under_churn_and_is_given_back_at_the_end():
     rank, rooms = OneRank(), []
     for number in range(1, 10_001):
