@@ -26,6 +26,9 @@ class Line:
         self.waiters: list[Booking] = []  # the most urgent first
         self.work_s = 0.0
 
+    def position(self, waiter: Booking) -> int:
+        return bisect_left(self.waiters, _priority(waiter), key=_priority)
+
 
 class Queue:
     """Its owner calls `dispatch` when a rank has less to do, and at `due_at`, in real time."""
@@ -77,16 +80,23 @@ class Queue:
             for waiter in line.waiters[::-1]:
                 self._dismiss(waiter, error)
 
+    @property
+    def _patience_s(self) -> float:
+        if self._max_wait_s is None:
+            return MAX_WAIT_S * max(1, self._clock.slowness)
+        return self._max_wait_s
+
     def _excess(self, line: Line, newcomer: Booking, now: float) -> str:
         """Only newcomers are refused, so whoever got in is served."""
-        slowness = self._clock.slowness
-        most_s = MAX_WAIT_S * max(1, slowness) if self._max_wait_s is None else self._max_wait_s
-        others_s = (line.work_s - newcomer.work_s) * slowness / newcomer.pool.size
-        if others_s > most_s:
-            return f"{others_s:.3g} s of prefill for each rank is waiting"
-        if (waited_s := now - line.waiters[0].queued_at) > most_s:
+        if len(line.waiters) > MAX_WAITERS:
+            return f"{MAX_WAITERS:,} requests are waiting"
+        if (waited_s := now - line.waiters[0].queued_at) > self._patience_s:
             return f"the next request in line has waited for {waited_s:.3g} s"
-        return f"{MAX_WAITERS:,} requests are waiting" if len(line.waiters) > MAX_WAITERS else ""
+        share = self._clock.slowness / newcomer.pool.size
+        ahead_s = line.work_s * share
+        if ahead_s > self._patience_s:
+            ahead_s -= share * sum(w.work_s for w in line.waiters[line.position(newcomer) :])
+        return f"{ahead_s:.3g} s of prefill is ahead in line" if ahead_s > self._patience_s else ""
 
     def _serve(self, line: Line, now: float, relieved: Rank | None) -> None:
         """Book those near the front whose rank is ready. The others are planned onto theirs.
@@ -122,7 +132,9 @@ class Queue:
         except Exception as error:  # the waiter's affair, not that of whoever made us look
             self._dismiss(waiter, error)
             return True
-        if waiter.held_until > self._clock.now:
+        # Requests that skip the queue could keep its rank busy for ever.
+        is_overdue = now - waiter.queued_at > 2 * self._patience_s
+        if waiter.held_until > self._clock.now and not is_overdue:
             work_s = prefill_s(waiter.rank.books.cached_tokens, waiter.num_tokens)
             line.work_s += work_s - waiter.work_s
             waiter.work_s = work_s
@@ -139,7 +151,7 @@ class Queue:
 
     def _remove(self, waiter: Booking) -> None:
         line = self._lines[waiter.model]
-        del line.waiters[bisect_left(line.waiters, _priority(waiter), key=_priority)]
+        del line.waiters[line.position(waiter)]
         line.work_s -= waiter.work_s
         waiter.priority = None
         self.size -= 1

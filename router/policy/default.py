@@ -7,7 +7,8 @@ from typing import Annotated
 import numpy as np
 
 from kvevents.router.clock import DECODE_TOKEN_S, STEP_S, Clock, prefill_s
-from kvevents.router.index.prompt import hashed_at, key_of
+from kvevents.router.index.hashing import hash_tokens
+from kvevents.router.index.prompt import Hashed, hashed_at, key_of
 from kvevents.router.index.tree import tree_at
 from kvevents.router.native import (
     F64,
@@ -90,6 +91,14 @@ def _crowd(books: Books, num_tokens: int) -> int:
     return ours + books.num_foreign * num_tokens
 
 
+@inline
+def _rent_of(state: State, prompt: Hashed, length: int) -> Rent:
+    """Found by the prefix's last tokens, as its key is seeded at random and runs must repeat."""
+    start = max(0, length - 16)
+    word = hash_tokens(0, prompt.tokens + 4 * start, length - start, start)
+    return rent_at(state.rents, word & (_NUM_RENTS - 1))
+
+
 @helper
 def _overflow(books: Books, num_tokens: int) -> float:
     """The share of its capacity by which the request would overfill the rank."""
@@ -98,8 +107,8 @@ def _overflow(books: Books, num_tokens: int) -> float:
     if view.num_departed >= max(_MIN_EVICTIONS, view.num_gpu // 8) and not books.is_guessed:
         books.evicts_at_tokens = max(books.evicts_at_tokens, view.num_gpu * view.block_size)
     capacity = books.capacity_tokens if books.capacity_tokens else books.evicts_at_tokens
-    # A hybrid model's memory does not go by tokens.
-    if capacity == 0 or books.num_requests == 0 or view.num_groups:
+    # Waiting cannot help a prompt that never fits. A hybrid model's memory does not go by tokens.
+    if capacity <= num_tokens or books.num_requests == 0 or view.num_groups:
         return 0.0
     answers = (books.num_requests + 1) * min(OUTPUT_TOKENS, capacity // 1024)
     needed = books.active_tokens + answers + num_tokens - books.shared_tokens
@@ -126,7 +135,7 @@ def _cheapest(
         num_requests += books.num_requests + books.num_foreign
     price = BASE_PRICE + PRICE_PER_REQUEST * num_requests / size
     key = key_of(hashed_at(prompt_address, 0), best_hit)
-    rent = rent_at(state.rents, key & (_NUM_RENTS - 1))
+    rent = _rent_of(state, hashed_at(prompt_address, 0), best_hit)
     paid_s = rent.paid_s if rent.key == key else 0.0
     warm_s = STEP_S + prefill_s(best_hit, num_tokens)
     nearly_best = 0.9 * best_hit

@@ -109,6 +109,32 @@ def test_a_line_that_does_not_move_refuses_newcomers():
         bench.submit(text(1000))
 
 
+def test_long_requests_at_the_back_do_not_get_a_short_one_refused():
+    bench = Bench(1, max_wait_s=5)
+    bench.submit(text(LONG))
+    bench.submit(text(LONG))
+    with pytest.raises(OverloadedError):
+        bench.submit(text(LONG))
+    assert bench.submit(text(1000)).priority is not None
+
+
+def test_requests_that_skip_the_queue_cannot_starve_it():
+    bench = Bench(1, max_wait_s=5)
+    bench.place(text(LONG))
+    waiter = bench.submit(text(1000))
+    for _ in range(11):
+        bench.place(text(30_000))
+        bench.wait(1)
+    assert bench.woken == [waiter]
+
+
+def test_a_prompt_that_can_never_fit_goes_straight_to_the_engine_for_its_refusal():
+    bench = Bench(1)
+    bench.ranks[0].books.capacity_tokens = 10_000
+    bench.decoding(text(100))
+    assert bench.submit(text(11_000)).is_prefilling
+
+
 def test_an_overloaded_model_holds_up_no_other():
     bench = Bench(0)
     for name in "xy":
