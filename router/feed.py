@@ -50,7 +50,8 @@ class Feed(Listener):
         rank = self._rank
         with self._lock:
             rank.books.is_trusted = state in (State.LIVE, State.PARTIAL)
-        self._view.wants_ended_prompts |= state is State.PARTIAL
+        if state is State.PARTIAL:
+            self._view.expect_orphans()
 
     def on_close(self) -> None:
         with self._lock:

@@ -99,7 +99,8 @@ class View:
         # because events trail responses.
         self.in_flight: dict[int, Prompt] = {}
         self.just_ended: deque[Prompt] = deque(maxlen=4)
-        self.wants_ended_prompts = False  # only where history has been lost
+        self._ended_long_ago: tuple[Prompt, ...] = ()
+        self._has_gaps = False
         self.max_blocks = max_blocks
         self._parser = parser
         self._counters, self._tally = IndexCounters(), Tally(tagged_rank=-1)
@@ -120,6 +121,14 @@ class View:
     def num_removals(self) -> int:
         """Changes whenever a block may have left."""
         return self._tally.removed + self._num_wipes
+
+    @property
+    def wants_ended_prompts(self) -> bool:
+        """Until its first store, nothing shows whether a rank has a history that we missed."""
+        return self._has_gaps or not self._tally.stored
+
+    def expect_orphans(self) -> None:
+        self._has_gaps = True
 
     def ingest(self, payload: bytes) -> bool:
         """Apply one batch. Returns False, with nothing changed, if the payload is none."""
@@ -145,10 +154,14 @@ class View:
             self.storage.clear()
             self.loss, self._contradictions = loss, 0
             self._num_wipes += 1
-            self.wants_ended_prompts |= bool(loss)
+            self._has_gaps |= bool(loss)
 
     def tidy(self, now: float) -> None:
-        """Let go of the departed once removals have paused, and of the tables once empty."""
+        """Call every few seconds, to let go of old prompts, departed blocks and empty tables."""
+        with self.readers:
+            while self.just_ended and self.just_ended[0] in self._ended_long_ago:
+                self.just_ended.popleft()
+            self._ended_long_ago = tuple(self.just_ended)
         if self.num_removals != self._removals_then:
             self._idle_since, self._removals_then = now, self.num_removals
         elif self.tree.num_departed and now - self._idle_since >= KEEP_DEPARTED_S:

@@ -107,6 +107,16 @@ def test_joining_late_without_replay_is_partial_until_a_request_shows_the_prefix
     wait_until(lambda: router.match(prompt) == {("a", 0): 96})
 
 
+def test_the_very_first_event_can_teach_a_prefix_after_its_request_has_ended(router, start):
+    publisher, prompt = start(), document(1, 100)
+    publisher.publish(store_document(1), live=False)
+    router.add_engine("a", publisher.events)
+    publisher.await_subscriber()
+    router.place(prompt).release()
+    publisher.publish(stored([8], prompt[64:80], parent=1003))
+    wait_until(lambda: router.match(prompt) == {("a", 0): 80})
+
+
 @pytest.mark.parametrize("replay", [False, True])
 @pytest.mark.parametrize("num_unseen", [0, 1, 20])
 def test_no_block_survives_a_restart(router, start, replay, num_unseen):
