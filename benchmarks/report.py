@@ -1,8 +1,5 @@
 """One measured comparison, and the table that shows them."""
 
-import argparse
-from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 from rich.console import Console
@@ -42,14 +39,6 @@ def print_rows(rows: list[Row]) -> None:
             target,
         )
     Console(width=150).print(table)
-
-
-def run_with_trace(measure: Callable[[Path | None, Path | None], list[Row]]) -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("--peers", type=Path, metavar="VENV_DIR", help="a venv that has Dynamo")
-    parser.add_argument("--trace", type=Path, help="a Mooncake trace; by default, built-in chats")
-    arguments = parser.parse_args()
-    print_rows(measure(arguments.peers, arguments.trace))
 
 
 def _figure(value: float | None) -> str:

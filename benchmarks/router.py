@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import zmq
 
-from benchmarks.report import Row, run_with_trace
+from benchmarks.report import Row
 from benchmarks.streams import VOCABULARY, Announcer, Fleet, Tokens, prompts
 
 BLOCKS_PER_S = 500_000
@@ -171,7 +171,3 @@ def measure(peers: Path | None, trace: Path | None = None) -> list[Row]:
         return [*rows, Row("p99 of that while ingesting 500,000 blocks/s", "us", p99_us, target=1)]
 
     return compare(peers, workload, trial)
-
-
-if __name__ == "__main__":
-    run_with_trace(measure)

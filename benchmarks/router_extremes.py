@@ -7,7 +7,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.report import Row, run_with_trace
+from benchmarks.report import Row
 from benchmarks.router import Contender, Workload, compare
 from benchmarks.streams import Fleet
 
@@ -87,7 +87,3 @@ def _start() -> list[Row]:
             subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=True)
             rows.append(Row(f"Start, {state} numba cache", "s", time.perf_counter() - start))
     return rows
-
-
-if __name__ == "__main__":
-    run_with_trace(measure)
