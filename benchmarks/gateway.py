@@ -14,6 +14,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from itertools import cycle, islice
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -30,7 +31,6 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_ROUNDS = 3
 NUM_CLIENTS = 16
 NUM_STREAMS = 64
-CHAT_TOKENS = 12_000
 
 
 class Server:
@@ -50,6 +50,11 @@ class Server:
             if answer.status != 200:
                 raise UpstreamError(f"status {answer.status}: {text!r}")
             return int(answer.headers.get(b"x-engine", -1))
+
+    async def time_s(self, path: bytes, body: bytes) -> float:
+        start_s = time.perf_counter()
+        await self.call(path, body)
+        return time.perf_counter() - start_s
 
     async def ready(self) -> None:
         async with asyncio.timeout(120):
@@ -82,25 +87,39 @@ def completions(length: int, stream: bool = False) -> list[bytes]:
     return [json.dumps(fields | {"prompt": prompt}).encode() for prompt in prompts(length)]
 
 
-def chats(tokenizer: ChatTokenizer) -> Iterator[bytes]:
-    """Conversations of 40 turns, cut from Python's own manual."""
+def chats(tokenizer: ChatTokenizer, num_tokens: int) -> Iterator[bytes]:
+    """Conversations of 300 tokens a turn, cut from Python's own manual."""
     token_ids = tokenizer.encode(" ".join(" ".join(topics.values()).split())).tolist()
-    turn = CHAT_TOKENS // 40
-    for start in range(0, len(token_ids) - CHAT_TOKENS, 400):
-        texts = (tokenizer.decode(token_ids[start + i * turn :][:turn]) for i in range(40))
-        roles = ["assistant", "user"] * 20
-        messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=True)]
+    turns = [tokenizer.decode(token_ids[at : at + 300]) for at in range(0, len(token_ids), 300)]
+    for first in range(len(turns)):
+        texts = islice(cycle(turns), first, first + num_tokens // 300)
+        roles = cycle(["assistant", "user"])
+        messages = [{"role": r, "content": text} for r, text in zip(roles, texts, strict=False)]
         yield json.dumps({"model": "m", "messages": messages}).encode()
 
 
 async def added_latency_ms(gateway: Server, engine: Server, bodies: list[bytes]) -> float:
-    async def took_s(server: Server, body: bytes) -> float:
-        start_s = time.perf_counter()
-        await server.call(b"/v1/chat/completions", body)
-        return time.perf_counter() - start_s
-
-    added = [await took_s(gateway, body) - await took_s(engine, body) for body in bodies]
+    path = b"/v1/chat/completions"
+    added = [await gateway.time_s(path, body) - await engine.time_s(path, body) for body in bodies]
     return statistics.median(added) * 1e3
+
+
+async def delay_by_long_chats_ms(gateway: Server, long_chat: bytes) -> float:
+    """The 99th percentile of a short request's time, while long chats arrive 20 a second."""
+
+    async def send_long_chats() -> None:
+        for _ in range(60):
+            await asyncio.gather(
+                gateway.call(b"/v1/chat/completions", long_chat), asyncio.sleep(0.05)
+            )
+
+    times_s, [short, *_] = [], completions(256)
+    sending = asyncio.create_task(send_long_chats())
+    while not sending.done():
+        times_s.append(await gateway.time_s(b"/v1/completions", short))
+        await asyncio.sleep(0.002)
+    await sending
+    return statistics.quantiles(times_s, n=100)[-1] * 1e3
 
 
 async def compare(gateways: list[Server], engines: list[Server]) -> list[Row]:
@@ -159,9 +178,11 @@ async def run(peers: Path | None, tokenizer: ChatTokenizer | None, ports: list[i
         gateways = [stack.enter_context(running(command, free_port(2))) for command in commands]
         rows = await compare(gateways, engines)
         if tokenizer is not None:
-            added_ms = await added_latency_ms(gateways[0], engines[0], list(chats(tokenizer)))
+            added_ms = await added_latency_ms(gateways[0], engines[0], [*chats(tokenizer, 12_000)])
             path = "Latency that the gateway adds to a 12,000-token chat"
             rows.append(Row(path, "ms", added_ms, 2, "(the limit we set)", 1))
+            delay_ms = await delay_by_long_chats_ms(gateways[0], next(chats(tokenizer, 100_000)))
+            rows.append(Row("  p99 of a short request amid 100,000-token chats", "ms", delay_ms))
     return rows
 
 

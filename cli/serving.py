@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import logging
 import signal
 import sys
@@ -28,6 +29,7 @@ async def _hold(server: AbstractAsyncContextManager[Any]) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
     async with server:
+        gc.freeze()  # Each full collection would otherwise walk every imported module, mid-stream.
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Future()
 

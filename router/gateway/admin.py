@@ -94,8 +94,7 @@ class Admin:
     async def _query(self, request: web.Request) -> web.Response:
         """In the shape of Dynamo's standalone indexer, with engines' URLs as instance ids."""
         query = await _read(request, _Query)
-        if (route := self._fleet.route(query.model_name)) is None:
-            raise Refusal(404, "no engine serves this model")
+        route = self._fleet.route(query.model_name)
         by_engine: defaultdict[str, dict[int, Overlap]] = defaultdict(dict)
         for pool in filter(None, (route.pool, route.prefill_pool)):
             overlaps = self._router.overlap(

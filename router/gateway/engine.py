@@ -26,9 +26,11 @@ class Engine:
         self.wish: Literal["serving", "draining", "leaving"] = "serving"
         self.fault: str | None = "not checked yet"
         self.models: Models | None = None
+        self.cards: list[dict[str, Any]] = []
         self.loads: dict[int, Load] = {}
         self.pool: str | None = None  # set once the router knows it
         self.is_offered: bool | None = None  # what the router was last told
+        self.routed_as: object = None  # what the routes were last built from
         self.in_flight = 0
         # Where it has reported cached tokens. There, older engines leave out a count of 0.
         self.paths_with_hits: set[str] = set()
@@ -73,12 +75,16 @@ class Engine:
                     await self._is_suspect.wait()
 
     async def _check(self, list_models: bool) -> None:
+        # A count that cannot be renewed is forgotten, or it would stand for ever.
+        loads = {rank: load._replace(num_requests=0) for rank, load in self.loads.items()}
         try:
             status, _ = await self._get(b"/health")
             if status >= 500:
                 raise UpstreamError(f"/health gave status {status}")
+            with contextlib.suppress(TimeoutError, UpstreamError, ValueError, OverflowError):
+                loads = parse_loads((await self._get(b"/metrics"))[1])
             if list_models or self.fault is not None:
-                self.models = await self._list_models()
+                await self._list_models()
         except TimeoutError:
             self.upstream.note_silence()
             self._num_timeouts += 1
@@ -88,15 +94,14 @@ class Engine:
             self._set_fault(str(error))
         else:
             self._num_timeouts = 0
-            with contextlib.suppress(TimeoutError, UpstreamError, ValueError, OverflowError):
-                self.loads = parse_loads((await self._get(b"/metrics"))[1])
             self._set_fault(None)
+        self.loads = loads
 
-    async def _list_models(self) -> Models:
+    async def _list_models(self) -> None:
         status, page = await self._get(b"/v1/models")
         if status in (401, 403):
             raise UpstreamError("it wants an API key; set KVEVENTS_API_KEY to one that it accepts")
-        return parse_models(page)
+        self.models, self.cards = parse_models(page)
 
     async def _get(self, path: bytes) -> tuple[int, bytes]:
         async with asyncio.timeout(self._settings.health_timeout_s):

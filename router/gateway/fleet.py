@@ -1,31 +1,23 @@
-"""The engines behind a gateway, kept in step with the router, and which serve which model."""
+"""The engines behind a gateway, kept in step with the router and the tokenizers."""
 
 import asyncio
 import time
 from collections.abc import Coroutine
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 from kvevents.chat import ChatTokenizer
 from kvevents.router import Router
 from kvevents.router.gateway.engine import Engine
 from kvevents.router.gateway.names import follow_name, is_name
+from kvevents.router.gateway.relay import Refusal
+from kvevents.router.gateway.routes import Route, find_routes, pool_name
 from kvevents.router.gateway.settings import EngineAddress, Settings
 from kvevents.router.tokenizing import PromptTokenizer
 from kvevents.streams import State
 
 _POLLS_PER_LOOKUP = 2
 _MAX_CONNECTING_S = 2
-
-
-class Route(NamedTuple):
-    """Where the requests for one model name can go."""
-
-    pool: str
-    prefill_pool: str | None
-    lora_name: str | None
-    lacking: frozenset[str]  # engines of these pools that do not have the adapter
-    tokenizer: PromptTokenizer
 
 
 class Fleet:
@@ -40,16 +32,20 @@ class Fleet:
         self._watchers: dict[str, asyncio.Task[None]] = {}  # of engines and of names, by URL
         self._preparing: set[asyncio.Task[None]] = set()
 
-    def route(self, model: str | None) -> Route | None:
-        """With one base model, the engines decide what an unknown name means."""
+    def route(self, model: str | None) -> Route:
+        """Raises Refusal. If there is only one base model, its engines judge an unknown name."""
         if (route := self.routes.get(model or "")) is not None:
             return route
-        if model is None or len({route.pool for route in self.routes.values()}) == 1:
-            return next(iter(self.routes.values()), None)
-        return None
+        # SGLang answers to any name, so a request for a model that is away must not reach it.
+        all_have_answered = all(engine.pool is not None for engine in self.engines.values())
+        if self.routes and (not model or (all_have_answered and len(self.tokenizers) == 1)):
+            return self.routes[next(iter(self.routes.values())).pool]
+        if self.routes and all_have_answered and model not in self.tokenizers:
+            raise Refusal(404, f"no engine serves the model {str(model)[:200]!r}")
+        raise Refusal(503, "no engine is ready for this model")
 
     def model_cards(self) -> list[dict[str, Any]]:
-        listed = (engine.models.cards for engine in self.engines.values() if engine.models)
+        listed = (engine.cards for engine in self.engines.values())
         return list({card["id"]: card for cards in listed for card in cards}.values())
 
     def add(self, address: EngineAddress) -> None:
@@ -125,7 +121,7 @@ class Fleet:
 
     def _on_checked(self, engine: Engine) -> None:
         if engine.models is not None and engine.fault is None:
-            if _pool_name(engine.models.names[0], engine.address.role) != engine.pool:
+            if pool_name(engine.models.names[0], engine.address.role) != engine.pool:
                 self._enter_pool(engine, engine.models.names[0])
             for rank, load in engine.loads.items():
                 self._router.report_load(engine.name, rank, **load._asdict())
@@ -133,7 +129,7 @@ class Fleet:
 
     def _enter_pool(self, engine: Engine, model: str) -> None:
         self._leave_pool(engine)  # It may have restarted with another model.
-        pool = _pool_name(model, engine.address.role)
+        pool = pool_name(model, engine.address.role)
         events, replay = engine.address.endpoints()
         self._router.add_engine(
             engine.name,
@@ -164,7 +160,9 @@ class Fleet:
             engine.is_offered = engine.is_available
             self._router.set_available(engine.name, engine.is_available)
         self._offer_for_tokenizing(engine)
-        self.routes = self._find_routes()
+        if engine.routed_as != (current := (engine.pool, engine.models)):
+            engine.routed_as = current
+            self.routes = find_routes(self.engines.values(), self.tokenizers)
 
     def _offer_for_tokenizing(self, engine: Engine) -> None:
         if engine.models is None:
@@ -185,38 +183,7 @@ class Fleet:
             elif engine.name not in tokenizer.urls:
                 self._prepare(tokenizer.add_engine(engine.name))
 
-    def _find_routes(self) -> dict[str, Route]:
-        served: dict[str, dict[str, set[str]]] = {}  # base model, then engine, to model names
-        adapters: set[str] = set()
-        pools = {engine.pool for engine in self.engines.values()}
-        for engine in self.engines.values():
-            if engine.pool is not None and (models := engine.models) is not None:
-                served.setdefault(models.names[0], {})[engine.name] = {
-                    *models.names,
-                    *models.adapters,
-                }
-                adapters |= models.adapters
-        routes: dict[str, Route] = {}
-        for model, engines in served.items():
-            prefill_pool = _pool_name(model, "prefill")
-            for name in [model, *set().union(*engines.values())]:
-                routes.setdefault(
-                    name,
-                    Route(
-                        model,
-                        prefill_pool if prefill_pool in pools else None,
-                        name if name in adapters else None,
-                        frozenset(engine for engine, names in engines.items() if name not in names),
-                        self.tokenizers[model],
-                    ),
-                )
-        return routes
-
     def _prepare(self, work: Coroutine[Any, Any, Any]) -> None:
         task = asyncio.create_task(work)
         self._preparing.add(task)
         task.add_done_callback(self._preparing.discard)
-
-
-def _pool_name(model: str, role: str) -> str:
-    return f"{model} (prefill)" if role == "prefill" else model

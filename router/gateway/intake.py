@@ -9,8 +9,9 @@ from aiohttp import HttpVersion11, web
 
 from kvevents.chat import TokenIds
 from kvevents.router.gateway import bodies
-from kvevents.router.gateway.fleet import Fleet, Route
+from kvevents.router.gateway.fleet import Fleet
 from kvevents.router.gateway.relay import HOP_HEADERS, Refusal
+from kvevents.router.gateway.routes import Route
 from kvevents.router.gateway.settings import Settings
 
 RANK_HEADER = b"x-data-parallel-rank"
@@ -27,7 +28,7 @@ _NOT_FORWARDED = HOP_HEADERS | {
 }
 _starts_with_id = re.compile(rb"\[\s*\d").match
 # With one of these, what the engine reports as cached says nothing about our view of its cache.
-_OWN_LOOKUP = ("prompt_logprobs", "prompt_logprob_token_ids", "echo", "extra_key")
+_OWN_LOOKUP = ("prompt_logprobs", "prompt_logprob_token_ids", "echo", "extra_key", "lora_path")
 _OVERRIDING_IDS = frozenset({"truncate_prompt_tokens", "prompt_embeds", "messages", "input"})
 
 
@@ -112,10 +113,7 @@ def job_of(request: web.BaseRequest, body: bytes, fleet: Fleet, now_s: float) ->
         fields, model = {}, bodies.model_of_form(body)
     if not isinstance(model, str | None):
         raise Refusal(400, "`model` must be a string")
-    if (route := fleet.route(model)) is None:
-        if not fleet.routes:
-            raise Refusal(503, "no engine is ready")
-        raise Refusal(404, f"no engine serves the model {model[:200] if model else model!r}")
+    route = fleet.route(model)
     headers = b"".join(
         [
             b"%b: %b\r\n" % pair

@@ -99,7 +99,6 @@ async def relay_stream(
     except (TimeoutError, ConnectionError):
         pass
     if answer.is_complete:
-        answer.resume()
         return b"".join(last_reads)
     transport.abort()  # A proper ending would pass half an answer off as a whole one.
     return b""

@@ -19,7 +19,6 @@ class Models(NamedTuple):
     names: tuple[str, ...]  # of the one base model; the first names its pool
     adapters: frozenset[str]
     source: str  # the hub name or folder that the base model came from
-    cards: list[dict[str, Any]]
 
 
 class Load(NamedTuple):
@@ -33,8 +32,8 @@ class _Card(msgspec.Struct):
     parent: str | None = None
 
 
-def parse_models(page: bytes) -> Models:
-    """Raises ValueError unless the page lists a base model."""
+def parse_models(page: bytes) -> tuple[Models, list[dict[str, Any]]]:
+    """With the entries as they are. Raises ValueError unless the page lists a base model."""
     try:
         listed = msgspec.json.decode(page)["data"]
         cards = msgspec.convert(listed, list[_Card])
@@ -43,7 +42,7 @@ def parse_models(page: bytes) -> Models:
         raise ValueError("/v1/models lists no model") from error
     names = tuple(card.id for card in cards if card.parent is None)
     adapters = frozenset(card.id for card in cards if card.parent is not None)
-    return Models(names, adapters, first.root or first.id, listed)
+    return Models(names, adapters, first.root or first.id), listed
 
 
 def parse_loads(page: bytes) -> dict[int, Load]:

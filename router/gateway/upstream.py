@@ -82,6 +82,7 @@ class Connection(asyncio.Protocol):
         self.parts.clear()
         self._upstream.busy.discard(self)
         if self.is_complete and self._is_reusable and not self.is_closed:
+            self.resume()
             self._upstream.idle[self] = None
         else:
             self.abort()

@@ -1,4 +1,4 @@
-"""`kvevents gateway` and simulated engines as processes, driven by the `openai` client."""
+"""`kvevents gateway` and engines as processes, driven by the `openai` client."""
 
 import asyncio
 import os
@@ -14,10 +14,14 @@ import aiohttp
 import openai
 import pytest
 
+from tests.engine.models import write_tiny
 from tests.engines import EngineProcess
 from tests.gateways import GatewayProcess
 from tests.support import eventually, free_port, wait_until
 from tests.vocabulary import TEMPLATE, write_tokenizer
+
+# The client marks /v1/completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 
 @contextmanager
@@ -94,17 +98,24 @@ def test_a_wrong_template_is_named_and_costs_no_hits(engines, tmp_path):
         assert gateway.status()["diagnoses"][0]["code"] == "tokenizer_mismatch"
 
 
-def test_prefill_and_decode_give_a_single_engines_output():
-    pair = [EngineProcess(kv_transfer="tcp://127.0.0.1:0", dp_size=2) for _ in range(2)]
-    with together(*pair, EngineProcess()) as (prefill, decode, single):
-        with GatewayProcess(options=["--prefill", prefill.url, "--decode", decode.url]) as gateway:
+def test_prefill_and_decode_give_a_single_engines_output(tmp_path):
+    """With real weights, so that the output depends on the blocks that were handed over."""
+    model = write_tiny("llama", tmp_path)
+    options = {"model": model, "served_model_name": "m", "kv_transfer": "tcp://127.0.0.1:0"}
+    with together(EngineProcess(**options), EngineProcess(**options)) as (prefill, decode):
+        roles = ["--prefill", prefill.url, "--decode", decode.url]
+        with GatewayProcess(options=roles) as gateway:
             for stream in (False, True):
-                body = {"prompt": words(random.Random(stream), 80), "max_tokens": 20}
-                answer = gateway.client.completions.create(model="simulated", stream=stream, **body)
-                text = "".join(chunk.choices[0].text for chunk in (answer if stream else [answer]))
-                assert text == single.call("/v1/completions", body)["choices"][0]["text"]
+                prompt = random.Random(stream).choices(range(256), k=200)
+                body = {"model": "m", "prompt": prompt, "max_tokens": 20, "temperature": 0}
+                streaming = {"stream": True, "stream_options": {"include_usage": True}}
+                answer = gateway.client.completions.create(**body, **streaming if stream else {})
+                chunks = list(answer) if stream else [answer]
+                text = "".join(choice.text for chunk in chunks for choice in chunk.choices)
+                alone = prefill.call("/v1/completions", body | {"cache_salt": "afresh"})
+                assert text == alone["choices"][0]["text"]
+                assert chunks[-1].usage.prompt_tokens_details.cached_tokens >= 192
             assert gateway.status()["fallbacks"] == {}
-            assert prefill.metric("prompt_tokens_total") > 1000
         assert decode.metric("generation_tokens_total") == 40
 
 

@@ -7,6 +7,7 @@ from aiohttp import ClientSession, FormData, HttpVersion10, web
 from yarl import URL
 
 from tests.router.gateway.support import completion, placed, predicted, prompt
+from tests.support import free_port
 
 
 async def test_a_request_goes_to_the_rank_that_holds_its_prefix(stage):
@@ -165,13 +166,25 @@ async def test_several_models_and_adapters_share_one_address(stage):
     for model, engine, cached in [("m", plain, 40), ("tuned", tuned, 8), ("other", other, 0)]:
         response = await served.post(completion(1, model=model))
         assert (placed(response)[0], predicted(response)) == (engine.url, cached)
-    for seed in range(2, 6):
-        assert placed(await served.post(completion(seed, model="tuned")))[0] == tuned.url
+    for seed, name in enumerate(["tuned", "m:tuned"] * 2, start=2):
+        assert placed(await served.post(completion(seed, model=name)))[0] == tuned.url
     form = FormData({"model": "other"}, default_to_multipart=True)
     assert placed(await served.post(None, "/v1/audio/transcriptions", data=form))[0] == other.url
     assert (await served.post(completion(model="absent"))).status == 404
     listed = await (await served.session.get(f"{served.url}/v1/models")).json()
     assert sorted(card["id"] for card in listed["data"]) == ["m", "other", "tuned"]
+
+
+async def test_a_request_for_a_model_that_is_away_reaches_no_other(stage):
+    engine, port = await stage.engine(), free_port()
+    served = await stage.gateway(engine, f"http://127.0.0.1:{port}")
+    assert (await served.post(completion(model="late"))).status == 503
+    late = await stage.engine(model="late", port=port)
+    await served.sees(late, "ready")
+    assert placed(await served.post(completion(model="late")))[0] == late.url
+    await served.admin("DELETE", "/engines", {"url": late.url})
+    assert (await served.post(completion(model="late"))).status == 503
+    assert engine.seen == []
 
 
 async def test_a_salt_keeps_caches_apart(stage):
