@@ -1,5 +1,7 @@
 """How long prefills take: a model of one reference engine, and how this fleet compares with it."""
 
+from kvevents.router.native import inline
+
 # An H100 serving an 8B model, by its ratings. Only the proportions matter.
 STEP_S, TOKEN_S, PAIR_S, DECODE_TOKEN_S = 0.006, 25e-6, 1.05e-9, 45e-9
 
@@ -8,6 +10,7 @@ _LEAST_SLOWNESS = 1e-3
 _MAX_UNTIMED = 32
 
 
+@inline
 def prefill_s(cached_tokens: float, num_tokens: int) -> float:
     """What a prompt adds to the reference engine's steps."""
     return (num_tokens - cached_tokens) * (TOKEN_S + PAIR_S * (cached_tokens + num_tokens) / 2)

@@ -13,6 +13,7 @@ from kvevents.router.rank import Rank
 
 MAX_WAIT_S = 60.0  # by default, and longer in proportion for slower engines
 MAX_WAITERS = 2**14  # for each model
+_GUESSED_WAIT_S = 2.0
 _REFRESH_S = 0.1  # a new rank or a changed cache is noticed within this time
 _NUM_FRESH_LOOKS = 16
 
@@ -132,9 +133,7 @@ class Queue:
         except Exception as error:  # the waiter's affair, not that of whoever made us look
             self._dismiss(waiter, error)
             return True
-        # Requests that skip the queue could keep its rank busy for ever.
-        is_overdue = now - waiter.queued_at > 2 * self._patience_s
-        if waiter.held_until > self._clock.now and not is_overdue:
+        if waiter.held_until > self._clock.now and not self._is_overdue(waiter, now):
             work_s = prefill_s(waiter.rank.books.cached_tokens, waiter.num_tokens)
             line.work_s += work_s - waiter.work_s
             waiter.work_s = work_s
@@ -142,6 +141,13 @@ class Queue:
         self._book(waiter, now)
         self._dismiss(waiter, None)
         return True
+
+    def _is_overdue(self, waiter: Booking, now: float) -> bool:
+        # An address with no events may hide many ranks, which the queue would run one at a time.
+        if waiter.rank.books.is_guessed:
+            return now - waiter.queued_at > _GUESSED_WAIT_S * self._clock.slowness
+        # Requests that skip the queue could keep a rank busy for ever.
+        return now - waiter.queued_at > 2 * self._patience_s
 
     def _dismiss(self, waiter: Booking, error: Exception | None) -> None:
         self._remove(waiter)

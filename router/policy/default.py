@@ -25,7 +25,7 @@ from kvevents.router.policy.base import Policy, Request
 from kvevents.router.pool import Pool
 from kvevents.router.rank import Books, books_at
 
-# The weights were fitted in simulation. Results change little when any is halved or doubled.
+# The weights were fitted in simulation.
 BASE_PRICE, PRICE_PER_REQUEST = 0.5, 0.6  # of a second of prefill, by the mean load of a rank
 STALL_PER_REQUEST = 0.022
 DECODE_STEPS = 70
@@ -40,7 +40,6 @@ LEAD_S = 0.01  # a longer one is sent this long before its rank is free
 _NUM_RENTS = 4096
 _MIN_EVICTIONS = 64
 
-inline(prefill_s)
 F32 = Annotated[float, ctypes.c_float]
 
 
@@ -134,8 +133,8 @@ def _cheapest(
         books = books_at(load64(pool_address, i), 0)
         num_requests += books.num_requests + books.num_foreign
     price = BASE_PRICE + PRICE_PER_REQUEST * num_requests / size
-    key = key_of(hashed_at(prompt_address, 0), best_hit)
-    rent = _rent_of(state, hashed_at(prompt_address, 0), best_hit)
+    prompt = hashed_at(prompt_address, 0)
+    key, rent = key_of(prompt, best_hit), _rent_of(state, prompt, best_hit)
     paid_s = rent.paid_s if rent.key == key else 0.0
     warm_s = STEP_S + prefill_s(best_hit, num_tokens)
     nearly_best = 0.9 * best_hit

@@ -7,6 +7,7 @@ import pytest
 from kvevents.router import NoRankError, OverloadedError, Policy, Router
 from kvevents.router.clock import STEP_S, prefill_s
 from tests.router.fleets import Bench, assert_idle, text
+from tests.stock import StockPublisher
 from tests.support import eventually
 
 LONG = 100_000  # tokens, which take 7.75 s
@@ -128,6 +129,15 @@ def test_requests_that_skip_the_queue_cannot_starve_it():
     assert bench.woken == [waiter]
 
 
+def test_an_engine_without_events_is_not_throttled_for_long():
+    bench = Bench(1)
+    bench.ranks[0].guess_from_now_on()
+    for _ in range(8):
+        bench.submit(text(LONG))
+    bench.wait(2.2)
+    assert len(bench.woken) == 7
+
+
 def test_a_prompt_that_can_never_fit_goes_straight_to_the_engine_for_its_refusal():
     bench = Bench(1)
     bench.ranks[0].books.capacity_tokens = 10_000
@@ -189,8 +199,8 @@ def test_any_order_of_events_leaves_the_books_empty(policy, seed):
 
 @pytest.fixture
 def router():
-    with Router() as router:
-        router.add_engine("a")
+    with StockPublisher() as engine, Router() as router:
+        router.add_engine("a", events=engine.events)
         yield router
 
 
