@@ -53,12 +53,21 @@ def _completion(body: Mapping[str, Any]) -> Prompt:
 
 
 def _chat(body: Mapping[str, Any]) -> Prompt:
-    for message in body["messages"]:
-        texts_of(message.get("content"))  # Raises for media, which /tokenize would download.
     prompt = {field: body[field] for field in _CHAT_FIELDS if body.get(field) is not None}
     if kwargs := template_kwargs_of(body):
         prompt["chat_template_kwargs"] = kwargs
-    return prompt | {"messages": body["messages"]}
+    return prompt | {"messages": [_message(message) for message in body["messages"]]}
+
+
+def _message(message: dict[str, Any]) -> dict[str, Any]:
+    """`/tokenize` knows fewer spellings than the paths that generate."""
+    if not isinstance(content := message.get("content"), str | None):
+        # This raises for media, which `/tokenize` would download.
+        parts = [{"type": "text", "text": text} for text in texts_of(content)]
+        message = message | {"content": parts}
+    if "reasoning_content" in message and message.get("reasoning") is None:
+        message = message | {"reasoning": message["reasoning_content"]}
+    return message
 
 
 def _responses_as_chat(body: Mapping[str, Any]) -> dict[str, Any]:

@@ -48,15 +48,19 @@ def parse_models(page: bytes) -> tuple[Models, list[dict[str, Any]]]:
 def parse_loads(page: bytes) -> dict[int, Load]:
     """By rank. Empty if the page is neither vLLM's nor SGLang's."""
     ranks: defaultdict[int, dict[str, int]] = defaultdict(dict)
+    summed_tokens = None
     for name, label_text, value in _SAMPLE.findall("\n" + page.decode(errors="replace")):
         labels = {label: int(number) for label, number in _NUMERIC_LABEL.findall(label_text)}
         samples = ranks[labels.get("engine", labels.get("dp_rank", 0))]
         if name == "cache_config_info":
-            samples[_CAPACITY] = labels.get("block_size", 0) * labels.get("num_gpu_blocks", 0)
+            samples[_CAPACITY] = labels.get("kv_cache_size_tokens", 0)
+            summed_tokens = labels.get("block_size", 0) * labels.get("num_gpu_blocks", 0)
         else:  # SGLang repeats a sample for each tensor-parallel rank.
             samples[name] = max(samples.get(name, 0), int(float(value)))
+    # vLLM's `num_gpu_blocks` adds up the ranks that its server has heard from.
+    otherwise = summed_tokens if len(ranks) == 1 else None
     loads = {}
     for rank, samples in ranks.items():
-        capacity_tokens = samples.pop(_CAPACITY, 0) or None
+        capacity_tokens = samples.pop(_CAPACITY, 0) or otherwise or None
         loads[rank] = Load(sum(samples.values()), capacity_tokens)
     return loads

@@ -4,6 +4,7 @@ import threading
 import pytest
 
 from kvevents.chat import ChatTokenizer
+from kvevents.router.prompts import prompt_of
 from kvevents.router.tokenizing import PromptTokenizer
 from tests.router.gateway.support import ScriptedEngine
 from tests.support import eventually
@@ -74,6 +75,12 @@ async def test_a_responses_body_is_read_as_the_chat_it_stands_for(load):
         '<s>system: be brief</s><s>user: hi</s><s>assistant: so{"name": "f", "arguments": {}}</s>'
         "<s>tool: 7</s><s>assistant: "
     )
+
+
+def test_tokenize_is_asked_in_the_spelling_that_it_knows():
+    given = {"role": "assistant", "content": [{"type": "output_text", "text": "a"}]}
+    [asked] = prompt_of({"messages": [given | {"reasoning_content": "b"}]})["messages"]
+    assert (asked["content"], asked["reasoning"]) == ([{"type": "text", "text": "a"}], "b")
 
 
 async def test_a_tokenizer_that_agrees_is_only_sampled(load, engine):

@@ -203,7 +203,7 @@ def test_loads_are_read_in_both_dialects():
 vllm:num_requests_running{engine="1",model_name="m"} 3.0
 vllm:num_requests_waiting{engine="1",model_name="m"} 1e+01
 vllm:num_requests_waiting_by_reason{engine="1",reason="capacity"} 10.0
-vllm:cache_config_info{block_size="16",engine="1",mamba_block_size="4",num_gpu_blocks="10"} 1.0
+vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="160",num_gpu_blocks="20"} 1.0
 vllm:num_requests_running{engine="0",model_name="m"} 0.0
 """
     sglang = b"""sglang:num_running_reqs{dp_rank="2",tp_rank="0"} 4.0
@@ -212,5 +212,7 @@ sglang:num_queue_reqs{dp_rank="2",tp_rank="0"} 1.0
 sglang:max_total_num_tokens{dp_rank="2",tp_rank="0"} 500.0
 """
     assert parse_loads(vllm) == {0: Load(0, None), 1: Load(13, 160)}
+    older = b'vllm:cache_config_info{block_size="16",mamba_block_size="4",num_gpu_blocks="5"} 1.0'
+    assert parse_loads(older) == {0: Load(0, 80)}
     assert parse_loads(sglang) == {2: Load(5, 500)}
     assert parse_loads(b"<html>") == {}
