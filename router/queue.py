@@ -16,6 +16,7 @@ MAX_WAITERS = 2**14  # for each model
 _GUESSED_WAIT_S = 2.0
 _REFRESH_S = 0.1  # a new rank or a changed cache is noticed within this time
 _NUM_FRESH_LOOKS = 16
+_LONG_WALK, _REST_S_PER_WAITER = 128, 5e-6  # a long walk is not repeated for every event
 
 _priority = attrgetter("priority")
 
@@ -26,6 +27,8 @@ class Line:
     def __init__(self) -> None:
         self.waiters: list[Booking] = []  # the most urgent first
         self.work_s = 0.0
+        self.relieved: set[Rank] = set()  # the ranks that have less to do than at the last walk
+        self.rests_until = -math.inf
 
     def position(self, waiter: Booking) -> int:
         return bisect_left(self.waiters, _priority(waiter), key=_priority)
@@ -58,7 +61,7 @@ class Queue:
         insort(line.waiters, booking, key=_priority)
         line.work_s += booking.work_s
         self.size += 1
-        self._serve(line, now, None)
+        self._serve(line, now)
         if booking.error is not None:
             raise booking.error
         if booking.priority is not None and (excess := self._excess(line, booking, now)):
@@ -74,7 +77,9 @@ class Queue:
         self._clock.advance(now)
         self.due_at = math.inf
         for line in list(self._lines.values()):
-            self._serve(line, now, relieved)
+            if relieved is not None:
+                line.relieved.add(relieved)
+            self._serve(line, now)
 
     def fail_all(self, error: Exception) -> None:
         for line in list(self._lines.values()):
@@ -99,11 +104,17 @@ class Queue:
             ahead_s -= share * sum(w.work_s for w in line.waiters[line.position(newcomer) :])
         return f"{ahead_s:.3g} s of prefill is ahead in line" if ahead_s > self._patience_s else ""
 
-    def _serve(self, line: Line, now: float, relieved: Rank | None) -> None:
+    def _serve(self, line: Line, now: float) -> None:
+        due_at = self._walk(line, now) if now >= line.rests_until else now
+        if line.waiters:
+            self.due_at = min(self.due_at, max(due_at, line.rests_until))
+
+    def _walk(self, line: Line, now: float) -> float:
         """Book those near the front whose rank is ready. The others are planned onto theirs.
 
         Choosing again takes a pass over the fleet. Past the very front, that is spent only on the
         first in line for a rank that may have become ready, so the whole stays linear.
+        Returns when to walk again.
         """
         clock, num_ranks = self._clock, line.waiters[0].pool.size
         depth = max(1, self._policy.lookahead * num_ranks)
@@ -111,7 +122,7 @@ class Queue:
         position, soonest = 0, math.inf
         while position < min(depth, len(line.waiters)) and len(claimed) < num_ranks:
             waiter = line.waiters[position]
-            may_be_ready = waiter.rank is relieved or waiter.held_until <= clock.now
+            may_be_ready = waiter.rank in line.relieved or waiter.held_until <= clock.now
             is_due = may_be_ready and waiter.rank not in claimed
             if (position < _NUM_FRESH_LOOKS or is_due) and self._try(waiter, line, now):
                 continue
@@ -122,8 +133,10 @@ class Queue:
             position += 1
         for rank in claimed:
             rank.books.planned_s = 0.0
-        if line.waiters:
-            self.due_at = min(self.due_at, now + min(_REFRESH_S, clock.real_s(soonest) + 1e-6))
+        line.relieved.clear()
+        if position > _LONG_WALK:
+            line.rests_until = now + position * _REST_S_PER_WAITER
+        return now + min(_REFRESH_S, clock.real_s(soonest) + 1e-6)
 
     def _try(self, waiter: Booking, line: Line, now: float) -> bool:
         """True if it has left the queue."""

@@ -169,8 +169,12 @@ def test_a_long_queue_costs_few_choices_for_each_event():
         bench.submit([], num_tokens=20_000)
     choose = bench.placer.policy.choose
     bench.placer.policy.choose = lambda *arguments: choices.append(1) or choose(*arguments)
-    bench.submit([], num_tokens=20_000)
-    assert len(choices) <= 20
+    for _ in range(100):
+        bench.submit([], num_tokens=20_000)
+        bench.wait(0.001)
+    assert len(choices) <= 100 * 20
+    bench.wait(1000 / 64 * prefill_s(0, 20_000))
+    assert len(bench.woken) >= 1000 - 64
 
 
 @pytest.mark.parametrize("policy", ["default", "dynamo:queue_threshold=0,queue_policy=wspt"])
