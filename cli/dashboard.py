@@ -149,7 +149,7 @@ def _names(rows: list[RankRow]) -> list[str]:
     engines = {row.engine: printable(row.engine.rpartition("://")[2], 200) for row in rows}
     if len(engines) == 1:
         return [f"rank {row.rank}" for row in rows]
-    shared = commonprefix([name[::-1] for name in engines.values()])[::-1]
+    shared = commonprefix([name[::-1] for name in engines.values()])[::-1]  # noqa: RUF071
     ending = match[0] if (match := re.search(r"(\.\D.*|:\d+)$", shared)) else ""
     return [f"{engines[row.engine].removesuffix(ending)}/{row.rank}" for row in rows]
 

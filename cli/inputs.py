@@ -122,7 +122,10 @@ class Inputs:
     ) -> Iterator[Follower | Playback]:
         if any(map(is_file, self.sources)):
             recordings = [Recording(Path(source)) for source in self.sources]
-            yield Playback(recordings, listen, self.topic)
+            yield (playback := Playback(recordings, listen, self.topic))
+            if playback.has_ended and playback.message is None:
+                with_topic = f" whose topic starts with {self.topic!r}" if self.topic else ""
+                note(f"there are no messages{with_topic} in {', '.join(self.sources)}")
             for recording in recordings:
                 if recording.is_cut_off:
                     note(f"{recording.path} ends in the middle of a message, which is left out")
@@ -206,9 +209,11 @@ class SilenceReporter:
         if self._inputs.bind and not num_batches:
             return f"listening on {first.events}; not connected to any engine yet"
         others = f" and {counted(len(absent) - 1, 'other rank')}" if absent[1:] else ""
+        if first.events is None:  # the URL has not named its sockets
+            return f"not connected, still trying: {first.reason}"
         why = "" if first.reason == "not connected yet" else f": {first.reason}"
         return (
-            f"not connected to {first.events or first.engine}{others}{why}; "
+            f"not connected to {first.events}{others}{why}; "
             "still trying (`kvevents doctor` finds the cause)"
         )
 

@@ -11,6 +11,7 @@ from itertools import count as count_from
 from typing import TYPE_CHECKING
 
 import click
+from rich.console import Console
 
 from kvevents.cli.inputs import Inputs, takes_inputs
 from kvevents.cli.terminal import console, until_stopped
@@ -58,10 +59,10 @@ def top(inputs: Inputs, interval_s: float, count: int | None) -> None:
       kvevents top http://gpu-1:8000 http://gpu-2:8000
       kvevents top bug.jsonl
     """
-    from kvevents.cli.dashboard import draw
-    from kvevents.cli.watching import watch
-
     out = console()
+    with Console(stderr=True).status("Starting (the index compiles on its first run)"):
+        from kvevents.cli.dashboard import draw
+        from kvevents.cli.watching import watch
     with until_stopped() as stop, watch(inputs) as fleet:
         if fleet.is_recording:
             while not fleet.is_settled() and not stop.is_set():
@@ -115,5 +116,5 @@ def _keyboard() -> Iterator[Callable[[], bool]]:
         stack.callback(
             termios.tcsetattr, sys.stdin, termios.TCSAFLUSH, termios.tcgetattr(sys.stdin)
         )
-        tty.setcbreak(sys.stdin)
+        tty.setcbreak(sys.stdin, termios.TCSANOW)
         yield lambda: bool(select.select([sys.stdin], [], [], 0)[0])

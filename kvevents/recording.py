@@ -26,7 +26,7 @@ class Recorded(msgspec.Struct, omit_defaults=True, gc=False):
 
     endpoint: str
     topic: str
-    seq: Annotated[int, msgspec.Meta(ge=0)]
+    seq: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)]
     payload: bytes = msgspec.field(name="payload_b64")
     received_at: float | None = None  # Unix time
     engine: str | None = None

@@ -3,6 +3,7 @@
 import dataclasses
 import secrets
 from collections.abc import Iterator
+from itertools import islice
 
 import msgspec
 from msgspec.structs import replace
@@ -53,10 +54,10 @@ def retell(places: list[Place]) -> Iterator[tuple[list[Event], int]]:
                 for _ in range(1, place.copies.get(block_hash, 0)):
                     yield _another_copy(place, block_hash), 3 * place.block_bytes
     for place in places:
-        gone = list(place.blocks.keys() - place.copies.keys())
-        for start in range(0, len(gone), _MAX_RUN_BLOCKS):
-            hashes = gone[start : start + _MAX_RUN_BLOCKS]
-            yield [_removal_of(place, hashes)], len(hashes) * place.block_bytes
+        remembered = iter(place.blocks if len(place.blocks) > len(place.copies) else ())
+        while some := list(islice(remembered, _MAX_RUN_BLOCKS)):
+            gone = [block_hash for block_hash in some if block_hash not in place.copies]
+            yield [_removal_of(place, gone)] if gone else [], len(gone) * place.block_bytes
 
 
 def _runs(place: Place) -> Iterator[list[BlockHash]]:
