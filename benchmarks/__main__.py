@@ -23,7 +23,7 @@ TAKE_A_TRACE = ("router", "extremes")
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
     parser.add_argument(
-        "parts", nargs="*", help=f"of {', '.join(PARTS)}; by default the first four"
+        "parts", nargs="*", help=f"of {', '.join(PARTS)}; default: the first four"
     )
     parser.add_argument("--trace", type=Path, help="a Mooncake trace; by default, built-in chats")
     parser.add_argument("--no-peers", action="store_true", help="install and run no peer")

@@ -79,12 +79,12 @@ class Trials:
         resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
         return time.process_time(), resident_pages * mmap.PAGESIZE
 
-    async def await_marker(self, tokens: list[int], num_ranks: int) -> tuple[float, int]:
-        """Every stream ends with a store of these tokens."""
-        deadline = time.monotonic() + 120
+    async def await_marker(self, tokens: list[int], num_ranks: int) -> tuple[float, int] | None:
+        """Every stream ends with a store of these tokens. None if the router never shows it."""
+        deadline = time.monotonic() + 20
         while await self.router.ranks_holding(tokens) < num_ranks:
             if time.monotonic() > deadline:
-                raise TimeoutError("the router never reached the end of the streams")
+                return None
             await asyncio.sleep(0.05)
         return await self.usage()
 

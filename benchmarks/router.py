@@ -98,7 +98,9 @@ class Contender:
         return cpu_ns, (bytes_after - bytes_before) / phase.num_cached
 
     def await_end(self, phase: Phase) -> Any:
-        return self.call("await_marker", phase.marker, len(self._sockets))
+        if (usage := self.call("await_marker", phase.marker, len(self._sockets))) is None:
+            raise TimeoutError(f"the last store never showed, with {self._workload.fleet}")
+        return usage
 
     def load_prompts(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -142,7 +144,11 @@ def compare(
     if peers is None:
         return rows
     with contender(peers, workload) as dynamo:
-        theirs = trial(dynamo)
+        try:
+            theirs = trial(dynamo)
+        except TimeoutError as error:
+            print(f"Leaving Dynamo out: {error}", file=sys.stderr)
+            return rows
     if ours.hits != dynamo.hits and not workload.fleet.hybrid:
         raise AssertionError(f"we find {ours.hits} cached tokens and Dynamo {dynamo.hits}")
     return [
