@@ -93,7 +93,7 @@ def draw(picture: Picture, width: int, height: int | None, page: int = 0) -> Tex
     foot = [Text(printable(remark), "yellow") for remark in _remarks(picture, rows)]
     heading, *lines = _table(rows, width)
     if height is not None:
-        keys = "q quits"
+        keys = "q quits; in/s, out/s: blocks stored and evicted; age: of blocks at eviction"
         if len(head) + len(lines) + len(foot) + 3 > height:
             head += _strip(rows, width)[: height // 6]
             room = max(height - len(head) - len(foot) - 3, 1)
@@ -101,7 +101,7 @@ def draw(picture: Picture, width: int, height: int | None, page: int = 0) -> Tex
             page %= (num_pages := math.ceil(len(rows) / room) or 1)
             lines = [lines[i] for i in order[page * room : (page + 1) * room]]
             keys = f"page {page + 1} of {num_pages}: space turns it, q quits"
-        foot.append(Text(f"in, out: blocks stored, evicted; age: at eviction; {keys}", "dim"))
+        foot.append(Text(keys, "dim"))
     everything = [*head, Text(), heading, *lines, *foot]
     for line in everything if height is not None else ():
         line.truncate(width, overflow="ellipsis")
@@ -117,7 +117,8 @@ def _totals(rows: list[RankRow], duplicated_share: float | None) -> list[Text]:
     for state, (word, _, style) in reversed(_STATES.items()):
         if number := sum(row.state == state for row in rows):
             first.append(f"  {number} {word}", style)
-    first.append(f"   {counted(sum(row.num_gpu for row in rows), 'block')} on GPU")
+    num_blocks = sum(row.num_gpu for row in rows if row.state is not State.UNREACHABLE)
+    first.append(f"   {counted(num_blocks, 'block')} on GPU")
     if duplicated_share is not None and len(rows) > 1:
         first.append(f", {duplicated_share:.0%} duplicated")
     if not any(row.gateway for row in rows):
@@ -132,7 +133,14 @@ def _totals(rows: list[RankRow], duplicated_share: float | None) -> list[Text]:
 
 def _remarks(picture: Picture, rows: list[RankRow]) -> list[str]:
     named = sorted(zip(_names(rows), rows, strict=True), key=lambda pair: _severity(pair[1]))
-    remarks = picture.remarks + [f"{name}: {row.reason}" for name, row in named if row.reason]
+    by_reason: dict[str, list[str]] = {}
+    for name, row in named:
+        if row.reason:
+            by_reason.setdefault(row.reason, []).append(name)
+    remarks = picture.remarks + [
+        f"{first}{f' and {len(others)} more' if others else ''}: {reason}"
+        for reason, (first, *others) in by_reason.items()
+    ]
     if len(remarks) > _MAX_REMARKS:
         remarks[_MAX_REMARKS - 1 :] = [f"and {len(remarks) - _MAX_REMARKS + 1} more"]
     return remarks

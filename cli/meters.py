@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -111,23 +111,30 @@ class RankMeter(Listener):
 class FleetMeter:
     def __init__(self) -> None:
         self.arrival_time: Callable[[float], float] = lambda sent: time.time()
+        # A rank that takes free ports restarts as a new stream, whose counters cannot say so.
+        self.num_moves: Counter[tuple[str, int]] = Counter()
+        self._endpoints: dict[tuple[str, int], str] = {}
         self._parser = Parser()
         self._ranks: dict[tuple[str, int], RankMeter] = {}
 
     def listen(self, source: Source) -> Listener:
         meter = RankMeter(self._parser, lambda sent: self.arrival_time(sent))
-        self._ranks[source.engine, source.rank] = meter
+        self._ranks[key := (source.engine, source.rank)] = meter
+        if source.events is not None:
+            self.num_moves[key] += self._endpoints.get(key, source.events) != source.events
+            self._endpoints[key] = source.events
         return meter
 
     def rows(self, statuses: list[StreamStatus], start: float, end: float) -> list[RankRow]:
-        """Rates are means from `start` to `end`. Ranks without a status are forgotten."""
+        """Rates are means from `start` to `end`."""
         rows = []
         for status in statuses:
             meter = self._ranks.get((status.engine, status.rank))
             tree, counters = meter.view.tree if meter else None, status.counters
             blocks = (tree.num_gpu, tree.num_cpu, tree.num_disk) if tree else (0, 0, 0)
             who = status.engine, status.rank, status.state, status.reason
-            row = RankRow(*who, *blocks, counters.gaps, counters.restarts)
+            num_restarts = counters.restarts + self.num_moves[status.engine, status.rank]
+            row = RankRow(*who, *blocks, counters.gaps, num_restarts)
             if meter is not None and status.connected:
                 row.stored_per_s, row.evicted_per_s = meter.rates(start, end)
                 row.lag_s, row.age_s = meter.lag_s, meter.age_s
@@ -143,6 +150,6 @@ class FleetMeter:
         views = [meter.view for meter in meters if meter is not None]
         # Keys are random and agree between ranks, so a slice of them is a fair sample.
         step = 1 + sum(view.tree.num_gpu for view in views) // _MAX_COMPARED_KEYS
-        held = [keys[keys % step == 0] for keys in (view.gpu_keys() for view in views)]
+        held = [np.unique(keys[keys % step == 0]) for keys in (view.gpu_keys() for view in views)]
         num_held = sum(map(len, held))
         return 1 - len(np.unique(np.concatenate(held))) / num_held if num_held else None

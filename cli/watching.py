@@ -87,7 +87,7 @@ class _GatewayWatch(Watch):
         picture = super().picture()
         measured = {(row.engine, row.rank): row for row in picture.rows}
         picture.title = f"gateway {url}"
-        picture.rows = [_row(r, measured.get((r.engine, r.rank))) for r in self._status.ranks]
+        picture.rows = [self._row(r, measured.get((r.engine, r.rank))) for r in self._status.ranks]
         picture.remarks = remarks + [d.message for d in self._status.diagnoses if d.is_fault]
         return picture
 
@@ -113,15 +113,15 @@ class _GatewayWatch(Watch):
                     )
         self._followed = wanted
 
-
-def _row(rank: GatewayRank, measured: RankRow | None) -> RankRow:
-    who = rank.engine, rank.rank, rank.state, rank.reason
-    blocks = rank.cached_blocks, rank.cpu_blocks, rank.disk_blocks
-    row = RankRow(*who, *blocks, rank.counters.gaps, rank.counters.restarts, gateway=rank)
-    if measured is not None:
-        row.stored_per_s, row.evicted_per_s = measured.stored_per_s, measured.evicted_per_s
-        row.lag_s, row.age_s = measured.lag_s, measured.age_s
-    return row
+    def _row(self, rank: GatewayRank, measured: RankRow | None) -> RankRow:
+        who = rank.engine, rank.rank, rank.state, rank.reason
+        blocks = rank.cached_blocks, rank.cpu_blocks, rank.disk_blocks
+        num_restarts = rank.counters.restarts + self._meter.num_moves[rank.engine, rank.rank]
+        row = RankRow(*who, *blocks, rank.counters.gaps, num_restarts, gateway=rank)
+        if measured is not None:
+            row.stored_per_s, row.evicted_per_s = measured.stored_per_s, measured.evicted_per_s
+            row.lag_s, row.age_s = measured.lag_s, measured.age_s
+        return row
 
 
 @contextmanager
@@ -135,5 +135,7 @@ def watch(inputs: Inputs) -> Iterator[Watch]:
             yield _GatewayWatch(inputs, follower, meter, status)
         return
     with inputs.open(meter.listen, rebuild=True) as feed:
-        is_recording = isinstance(feed, Playback)
-        yield _RecordingWatch(inputs, feed, meter) if is_recording else Watch(inputs, feed, meter)  # type: ignore[arg-type]
+        if isinstance(feed, Playback):
+            yield _RecordingWatch(inputs, feed, meter)
+        else:
+            yield Watch(inputs, feed, meter)
