@@ -1,5 +1,7 @@
 """`kvevents engine`: serve a model, real or simulated."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +48,11 @@ _ANY_PORT = "tcp://127.0.0.1:0"
     help="Blocks of a rank, one of them reserved. By default 2 GiB a worker.",
 )
 @click.option("--max-model-len", type=_COUNT, help="The most tokens of prompt and output.")
-@click.option("--max-num-batched-tokens", type=_COUNT, default=8192, help="Tokens in a step.")
+@click.option(
+    "--max-num-batched-tokens",
+    type=_COUNT,
+    help="Tokens in a step. By default 8192, and 2048 on a CPU.",
+)
 @click.option("--max-num-seqs", type=_COUNT, default=256, help="Sequences in a step.")
 @click.option(
     "--kv-transfer",
@@ -73,5 +79,7 @@ def engine(**options: Any) -> None:
     from kvevents.cli.serving import serve_until_signalled
     from kvevents.engine.server.launch import Settings, launch
 
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     with launch(Settings(**options)) as server:
         serve_until_signalled(server)

@@ -15,10 +15,13 @@ from numba.extending import overload
 from numpy.typing import NDArray
 
 _Array = NDArray[Any]
-_Decorator = Callable[..., Callable[[Callable[..., Any]], Callable[..., Any]]]
-_njit: _Decorator = numba.njit
-_overload: _Decorator = overload
-_FAST_MATH = {"reassoc", "contract", "nsz", "arcp", "nnan", "ninf"}
+_Shape = tuple[int, int]  # query heads to a KV head, and their dimensions
+_Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+_OPTIONS = {"fastmath": {"reassoc", "contract", "nsz", "arcp", "nnan"}, "error_model": "numpy"}
+_inlined: _Decorator = numba.njit(forceinline=True, **_OPTIONS)
+_kernel: _Decorator = numba.njit(nogil=True, parallel=True, cache=True, **_OPTIONS)
+_overload: Callable[..., _Decorator] = overload
 _one_at_a_time = threading.Lock()  # numba's fallback thread pool admits a single caller
 
 
@@ -74,7 +77,7 @@ def _narrow_by_type(value: Any, like: Any) -> Any:
     return lambda value, like: value
 
 
-@_njit(inline="always")
+@_inlined
 def _exp2(x: Any) -> Any:
     """For x <= 0, to float32's precision. Unlike the library's, it vectorizes."""
     x = max(x, np.float32(-120))
@@ -86,12 +89,91 @@ def _exp2(x: Any) -> Any:
     return series * np.int32((np.int32(whole) + 127) << 23).view(np.float32)
 
 
+@_inlined
+def _score(query: _Array, keys: _Array, lines: _Array, shape: _Shape) -> _Array:
+    """Four tokens at a time, here and in `_mix`, so that what is loaded is used four times."""
+    scores = np.empty((shape[0], len(lines)), np.float32)
+    for t in range(0, len(lines), 4):
+        a, b, c, d = lines[t], lines[t + 1], lines[t + 2], lines[t + 3]
+        for g in range(shape[0]):
+            with_a = with_b = with_c = with_d = np.float32(0)
+            for i in range(shape[1]):
+                with_a += query[g, i] * _widen(keys[a, i])
+                with_b += query[g, i] * _widen(keys[b, i])
+                with_c += query[g, i] * _widen(keys[c, i])
+                with_d += query[g, i] * _widen(keys[d, i])
+            scores[g, t], scores[g, t + 1] = with_a, with_b
+            scores[g, t + 2], scores[g, t + 3] = with_c, with_d
+    return scores
+
+
+@_inlined
+def _softmax(scores: _Array) -> None:
+    top = scores[0]
+    for t in range(len(scores)):
+        top = scores[t] if scores[t] > top else top
+    total = np.float32(0)
+    for t in range(len(scores)):
+        scores[t] = _exp2(scores[t] - top)
+        total += scores[t]
+    for t in range(len(scores)):
+        scores[t] /= total
+
+
+@_inlined
+def _mix(weights: _Array, values: _Array, lines: _Array, shape: _Shape) -> _Array:
+    mixed = np.zeros(shape, np.float32)
+    for t in range(0, len(lines), 4):
+        a, b, c, d = lines[t], lines[t + 1], lines[t + 2], lines[t + 3]
+        for g in range(shape[0]):
+            of_a, of_b = weights[g, t], weights[g, t + 1]
+            of_c, of_d = weights[g, t + 2], weights[g, t + 3]
+            for i in range(shape[1]):
+                mixed[g, i] += (
+                    of_a * _widen(values[a, i])
+                    + of_b * _widen(values[b, i])
+                    + of_c * _widen(values[c, i])
+                    + of_d * _widen(values[d, i])
+                )
+    return mixed
+
+
+@_inlined
+def _attend_head(
+    queries: _Array,
+    cache: _Array,
+    out: _Array,
+    head: int,
+    blocks: _Array,
+    length: int,
+    shape: _Shape,
+) -> None:
+    """For one token, the query heads that share one KV head."""
+    block_size, num_heads = cache.shape[1], cache.shape[3]
+    keys = cache.reshape(-1, shape[1])  # a line for each token, key or value, and head
+    lines = np.zeros(-(-length // 4) * 4, np.uint64)
+    for first in range(0, length, block_size):
+        slot = blocks[first // block_size] * block_size
+        for t in range(min(block_size, length - first)):
+            lines[first + t] = (slot + t) * 2 * num_heads + head
+    query = np.empty(shape, np.float32)
+    scale = np.float32(np.log2(np.e) / np.sqrt(shape[1]))
+    for g, i in np.ndindex(shape):
+        query[g, i] = _widen(queries[head * shape[0] + g, i]) * scale
+    weights = _score(query, keys, lines, shape)
+    for g in range(shape[0]):
+        _softmax(weights[g, :length])
+        weights[g, length:] = 0
+    mixed = _mix(weights, keys[num_heads:], lines, shape)
+    for g, i in np.ndindex(shape):
+        out[head * shape[0] + g, i] = _narrow(mixed[g, i], out)
+
+
 @functools.cache
 def _compile(group_size: int, head_dim: int) -> Callable[..., None]:
     """With these two as constants, the inner loops unroll into vector instructions."""
-    scale = np.float32(np.log2(np.e) / np.sqrt(head_dim))
 
-    @_njit(nogil=True, parallel=True, cache=True, fastmath=_FAST_MATH, error_model="numpy")
+    @_kernel
     def attend(
         queries: _Array,
         cache: _Array,
@@ -101,45 +183,11 @@ def _compile(group_size: int, head_dim: int) -> Callable[..., None]:
         table: _Array,
         num_threads: int,
     ) -> None:
-        block_size, num_heads = cache.shape[1], cache.shape[3]
-        for thread in numba.prange(num_threads):
-            weights = np.empty((group_size, table.shape[1] * block_size), np.float32)
-            query = np.empty((group_size, head_dim), np.float32)
-            mixed = np.empty((group_size, head_dim), np.float32)
-            totals = np.empty(group_size, np.float32)
+        num_heads = cache.shape[3]
+        for thread in numba.prange(num_threads):  # in turns, since contexts differ in length
             for task in range(np.int64(thread), len(rows) * num_heads, num_threads):
                 seq, head = divmod(task, num_heads)
-                row, length = rows[seq], positions[seq] + 1
-                for g in range(group_size):
-                    for d in range(head_dim):
-                        query[g, d] = _widen(queries[row, head * group_size + g, d]) * scale
-                        mixed[g, d] = 0
-                for first in range(0, length, block_size):
-                    block = cache[table[seq, first // block_size]]
-                    for t in range(min(block_size, length - first)):
-                        for g in range(group_size):
-                            score = np.float32(0)
-                            for d in range(head_dim):
-                                score += query[g, d] * _widen(block[t, 0, head, d])
-                            weights[g, first + t] = score
-                for g in range(group_size):
-                    top = weights[g, 0]
-                    for t in range(length):
-                        top = max(top, weights[g, t])
-                    total = np.float32(0)
-                    for t in range(length):
-                        weights[g, t] = _exp2(weights[g, t] - top)
-                        total += weights[g, t]
-                    totals[g] = total
-                for first in range(0, length, block_size):
-                    block = cache[table[seq, first // block_size]]
-                    for t in range(min(block_size, length - first)):
-                        for g in range(group_size):
-                            weight = weights[g, first + t]
-                            for d in range(head_dim):
-                                mixed[g, d] += weight * _widen(block[t, 1, head, d])
-                for g in range(group_size):
-                    for d in range(head_dim):
-                        out[row, head * group_size + g, d] = _narrow(mixed[g, d] / totals[g], out)
+                row, length, shape = rows[seq], positions[seq] + 1, (group_size, head_dim)
+                _attend_head(queries[row], cache, out[row], head, table[seq], length, shape)
 
     return attend

@@ -57,7 +57,7 @@ class Settings:
     block_size: int
     num_blocks: int | None
     max_model_len: int | None
-    max_num_batched_tokens: int
+    max_num_batched_tokens: int | None
     max_num_seqs: int
     kv_transfer: str | None
     kv_lease_s: float
@@ -101,10 +101,11 @@ def configure(settings: Settings) -> tuple[EngineConfig, ServedModel]:
     dtype = settings.dtype or (checkpoint.dtype if checkpoint else "bfloat16")
     if dtype not in DTYPE_BYTES:
         raise ModelError(f"the model's dtype {dtype} is unsupported; choose one with --dtype")
+    is_on_cpu = checkpoint is not None and settings.device == "cpu"
     scheduler = SchedulerConfig(
         num_blocks=settings.num_blocks or _default_num_blocks(settings, checkpoint, dtype),
         block_size=settings.block_size,
-        max_num_batched_tokens=settings.max_num_batched_tokens,
+        max_num_batched_tokens=settings.max_num_batched_tokens or (2048 if is_on_cpu else 8192),
         max_num_seqs=settings.max_num_seqs,
         num_stages=settings.pp_size if checkpoint else 1,
     )
