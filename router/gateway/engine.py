@@ -72,6 +72,8 @@ class Engine:
             self.was_checked.set()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(self._settings.poll_interval_s):
+                    # An engine that sheds load must not be checked once for every refusal.
+                    await asyncio.sleep(self._settings.poll_interval_s / 10)
                     await self._is_suspect.wait()
 
     async def _check(self, list_models: bool) -> None:

@@ -203,7 +203,7 @@ def test_loads_are_read_in_both_dialects():
 vllm:num_requests_running{engine="1",model_name="m"} 3.0
 vllm:num_requests_waiting{engine="1",model_name="m"} 1e+01
 vllm:num_requests_waiting_by_reason{engine="1",reason="capacity"} 10.0
-vllm:cache_config_info{block_size="16",engine="1",kv_cache_size_tokens="160",num_gpu_blocks="20"} 1.0
+vllm:cache_config_info{block_size="8",engine="1",kv_cache_size_tokens="160",num_gpu_blocks="40"} 1
 vllm:num_requests_running{engine="0",model_name="m"} 0.0
 """
     sglang = b"""sglang:num_running_reqs{dp_rank="2",tp_rank="0"} 4.0

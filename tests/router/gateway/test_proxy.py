@@ -1,6 +1,7 @@
 import asyncio
 import gzip
 import json
+import random
 
 import pytest
 from aiohttp import ClientSession, FormData, HttpVersion10, web
@@ -8,6 +9,7 @@ from yarl import URL
 
 from tests.router.gateway.support import completion, placed, predicted, prompt
 from tests.support import free_port
+from tests.vocabulary import write_tokenizer
 
 
 async def test_a_request_goes_to_the_rank_that_holds_its_prefix(stage):
@@ -153,6 +155,31 @@ async def test_what_cannot_be_tokenized_is_served_and_counted_with_its_reason(st
         assert (await served.post(body)).status == 200
     reasons = ["no_tokenizer", "batch", "invalid", "truncated", "multimodal"]
     assert (await served.status())["fallbacks"] == dict.fromkeys(reasons, 1)
+
+
+async def test_no_json_body_breaks_the_gateway(stage, tmp_path):
+    served = await stage.gateway(await stage.engine(), tokenizer=write_tokenizer(tmp_path))
+    rng = random.Random(0)
+    names = ["prompt", "messages", "input", "tools", "cache_salt", "chat_template_kwargs", "n"]
+    names += ["role", "content", "type", "text", "function", "tool_calls", "reasoning", "\ud800"]
+    names += ["vllm_xargs", "kv_transfer_params", "continue_final_message", "echo"]
+    atoms = [None, True, 0, -1, 2**32, 10**30, 1.5, float("nan"), "", "text", "user", "\ud800"]
+
+    def fields(depth):
+        return {rng.choice(names): value(depth) for _ in range(rng.randrange(4))}
+
+    def value(depth):
+        if depth == 0 or (draw := rng.random()) < 0.3:
+            return rng.choice(atoms)
+        if draw < 0.7:
+            return [value(depth - 1) for _ in range(rng.randrange(3))]
+        return {"role": "assistant", "content": "text"} | fields(depth - 1)
+
+    for _ in range(1000):
+        body = {rng.choice(names[:3]): value(3)} | fields(2)
+        assert (await served.post(body)).status == 200, body
+    assert sum(rank["requests"] for rank in (await served.status())["ranks"]) > 50
+    assert served.bookings() == 0
 
 
 async def test_several_models_and_adapters_share_one_address(stage):
