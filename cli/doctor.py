@@ -101,8 +101,8 @@ def _examine_endpoint(endpoint: str, inputs: Inputs, wait_s: float) -> Iterator[
         )
         for rank in range(dp_size)
     ]
-    yield from examine_ranks(sources, inputs.topic, wait_s)
-    if replay is None:
+    yield from (findings := list(examine_ranks(sources, inputs.topic, wait_s)))
+    if replay is None and any(finding.level == "ok" for finding in findings):
         cause = "replay is unchecked; without one, a late or interrupted consumer cannot catch up"
         yield Finding("note", "replay-unchecked", endpoint, cause, "pass --replay EP")
 

@@ -48,6 +48,7 @@ class RankMeter(Listener):
         self._totals: deque[tuple[float, int, int]] = deque()  # second, stored, removed
         self._stored_at: dict[BlockHash, float] = {}
         self._sample_mask = 0
+        self._snapshot_time: float | None = None
         self._ages_s: deque[float] = deque(maxlen=_NUM_AGES)
 
     def on_batch(self, seq: int, topic: bytes, payload: bytes, replayed: bool) -> bool:
@@ -55,7 +56,7 @@ class RankMeter(Listener):
         if not self.view.ingest(payload):
             return False
         try:
-            sent = self._time_blocks(payload)
+            sent = self._time_blocks(payload, replayed)
         except ValueError:
             return True
         if not replayed:  # catching up says nothing about the engine's pace
@@ -85,7 +86,7 @@ class RankMeter(Listener):
     def age_s(self) -> float | None:
         return max(statistics.median(self._ages_s), 0) if self._ages_s else None
 
-    def _time_blocks(self, payload: bytes) -> float:
+    def _time_blocks(self, payload: bytes, replayed: bool) -> float:
         """Note when blocks entered and left the GPU, by the engine's clock. Returns that time."""
         batch = decode_batch(payload).batch
         sent, stored_at, mask = seconds_of(batch.ts), self._stored_at, self._sample_mask
@@ -94,10 +95,12 @@ class RankMeter(Listener):
         for event in batch.events:
             if isinstance(event, AllBlocksCleared):
                 stored_at.clear()
+                self._snapshot_time = sent if replayed else None
             elif event.medium not in (None, MEDIUM_GPU):
                 continue
             elif isinstance(event, BlockStored):
-                stored_at.update((h, sent) for h in event.block_hashes if not hash(h) & mask)
+                if sent != self._snapshot_time:  # a snapshot's blocks are older than it says
+                    stored_at.update((h, sent) for h in event.block_hashes if not hash(h) & mask)
             else:
                 self._ages_s.extend(
                     sent - stored_at.pop(h) for h in event.block_hashes if h in stored_at

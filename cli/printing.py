@@ -136,6 +136,7 @@ class LinePrinter(Printer):
     def __init__(self, selection: Selection, show_tokens: bool) -> None:
         super().__init__(selection, show_tokens)
         self._console = console()
+        self._block_size = 0
         self._pending: list[tuple[str, str]] = []
 
     def notice(self, source: Source, message: str) -> None:
@@ -178,8 +179,12 @@ class LinePrinter(Printer):
         parent = event.parent_block_hash
         detail = _blocks(event.block_hashes)
         if event.token_ids:
-            detail += f" after {hex_hash(parent)[:6]}" if parent is not None else " at the start"
-            detail += f", {counted(len(event.token_ids), 'token')}"
+            detail += f" after {hex_hash(parent)[:6]}" if parent is not None else " at start"
+            if len(event.token_ids) != event.block_size * len(event.block_hashes):
+                detail += f", within {counted(len(event.token_ids), 'token')}"
+            elif event.block_size != self._block_size:  # said once, so that lines fit 80 columns
+                self._block_size = event.block_size
+                detail += f", {counted(event.block_size, 'token')} each"
         detail += _place(event)
         if event.lora_name:
             detail += f", adapter {printable(event.lora_name, 60)}"

@@ -94,6 +94,7 @@ class _Run:
     record: Callable[[Recorded], None] | None = None
     num_batches: int = 0
     engines: set[str] = field(default_factory=set)
+    endpoints: dict[tuple[str, int], str] = field(default_factory=dict)
     num_unreadable: Counter[tuple[str, int]] = field(default_factory=Counter)
 
 
@@ -101,9 +102,13 @@ class _Stream(Listener):
     def __init__(self, source: Source, run: _Run) -> None:
         self._source, self._run = source, run
         self._is_selected = run.printer.selection.has_rank(source.rank)
-        self._has_begun = self._was_cut = False
+        self._has_begun = self._was_cut = self._has_moved = False
         self._why_late = ""
         run.engines.add(source.engine)
+        if source.events is not None and not source.bind:
+            key = source.engine, source.rank
+            self._has_moved = run.endpoints.get(key, source.events) != source.events
+            run.endpoints[key] = source.events
         run.printer.names_engines |= len(run.engines) > 1
 
     def on_batch(self, seq: int, topic: bytes, payload: bytes, replayed: bool) -> bool:
@@ -118,6 +123,8 @@ class _Stream(Listener):
             if seq < run.from_seq:  # a recording has no replay to ask
                 return True
             self._has_begun = True
+            if self._has_moved:
+                self.on_notice(NoticeKind.RESTART, f"it now publishes on {source.events}")
             if self._why_late and not clears_cache(payload):
                 name = rank_name(source.engine, source.rank)
                 note(f"{name} begins at batch {seq}: {self._why_late}")

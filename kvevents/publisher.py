@@ -217,8 +217,9 @@ class ZmqEventPublisher(EventPublisher):
         self.suspend()
 
     def get_publisher_config(self) -> KVEventsConfig:
+        """Leaves out the keys, since engines serve this over HTTP."""
         return dataclasses.replace(
-            self._config, endpoint=self.endpoint, replay_endpoint=self.replay_endpoint
+            self._config, endpoint=self.endpoint, replay_endpoint=self.replay_endpoint, keys=None
         )
 
     @staticmethod

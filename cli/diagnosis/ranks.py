@@ -64,12 +64,10 @@ def _replay(replay: Sample, live: Sample | None) -> Iterator[Finding]:
         fix = f"kvevents asks again by itself; for other consumers, {_USE_RELAY}"
         findings.append(fail("replay-drops", endpoint, cause, fix))
     if replay.status.state is State.PARTIAL and replay.seqs.start and not replay.starts_empty:
-        cause = (
-            f"history has expired: replay starts at batch {replay.seqs.start:,}, "
-            "so a consumer that joins now misses older blocks"
-        )
+        cause = "history has expired, so a consumer that joins now misses older blocks"
+        subject = f"{endpoint} from batch {replay.seqs.start}"
         findings.append(
-            fail("history-expired", endpoint, cause, f"raise buffer_steps, or {_USE_RELAY}")
+            fail("history-expired", subject, cause, f"raise buffer_steps, or {_USE_RELAY}")
         )
     if live is not None and replay.has_ended and not replay.holds(live):
         cause = "replay does not hold the live batches: it is another publisher's"

@@ -5,6 +5,8 @@ import pty
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
+from dataclasses import asdict
 
 import msgspec
 import pytest
@@ -13,7 +15,7 @@ from kvevents.cli.main import COMMANDS
 from kvevents.publisher import ZmqEventPublisher
 from tests.cli.commands import Running, json_lines, pages, run, traffic
 from tests.stock import CLEARED, StockPublisher, payload, removed, store_document, stored
-from tests.support import free_endpoint
+from tests.support import free_endpoint, wait_until
 from tests.wire.publishing import ANY_PORT, batch
 
 SECRET = stored([7], [424242, 434343], extra_keys=[["pepper"]], session_id="visitor")
@@ -71,23 +73,28 @@ def test_from_and_count_bound_the_json_lines(engine):
     ]
 
 
-def test_a_url_is_enough_to_find_ranks_on_any_ports():
-    with (
-        ZmqEventPublisher(0, ANY_PORT, ANY_PORT) as a,
-        ZmqEventPublisher(1, ANY_PORT, ANY_PORT) as b,
-    ):
-        found = {}
-        for rank, publisher in enumerate([a, b]):
+def test_a_url_is_enough_to_find_four_ranks_on_free_ports_also_after_a_restart():
+    answers = {}
+
+    def start(life):
+        ranks = [life.enter_context(ZmqEventPublisher(r, ANY_PORT, ANY_PORT)) for r in range(4)]
+        for publisher in ranks:
             publisher.publish(batch())
-            found[rank] = {
-                "endpoint": publisher.endpoint,
-                "replay_endpoint": publisher.replay_endpoint,
-            }
-        with pages({"/kv_event_sources": found}) as url:
-            both = run("subscribe", url, "--json", "--count", 2).stdout
-            one = run("subscribe", url, "--json", "--count", 1, "--rank", 1).stdout
-    assert {line["rank"] for line in json_lines(both)} == {0, 1}
-    assert json_lines(one)[0]["rank"] == 1
+        configs = (asdict(publisher.get_publisher_config()) for publisher in ranks)
+        answers["/kv_event_sources"] = dict(enumerate(configs))
+
+    with ExitStack() as life, pages(answers) as url:
+        start(life)
+        (line,) = json_lines(run("subscribe", url, "--json", "--count", 1, "--rank", 3).stdout)
+        assert line["rank"] == 3
+        with Running("subscribe", url, "--json", "--count", 8) as command:
+            wait_until(lambda: command.read("stdout").count("\n") == 4)
+            life.close()
+            start(life)
+            assert command.process.wait(20) == 0
+            ranks = [line["rank"] for line in json_lines(command.read("stdout"))]
+            assert sorted(ranks) == [0, 0, 1, 1, 2, 2, 3, 3]
+            assert command.read("stderr").count("restart: ") == 4
 
 
 def test_it_can_listen_for_an_engine_that_connects():
