@@ -172,8 +172,8 @@ def replay_latency_s(source: Source, timeout_s: float = 2) -> float | None:
     with closing(Reactor()) as reactor:
         sock = ReplaySocket(reactor, source, lambda *reply: None, answered.append)
         for num_asked in 1, 2:
-            sock.ask(LAST_SEQ)
             asked_at = time.monotonic()
+            sock.ask(LAST_SEQ)
             while len(answered) < num_asked:
                 if time.monotonic() > asked_at + timeout_s:
                     return None

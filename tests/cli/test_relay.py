@@ -31,8 +31,8 @@ def test_a_late_router_gets_a_stock_engines_whole_cache_and_sees_it_die_and_rest
 
         router.add_engine("a", events=events, replay=replay, topic="kv", keys=ClientKeys.load(keys))
         wait_until(lambda: router.status()[0].last_seq == 100)
-        assert [hit(number) for number in range(1, 101)] == [64, 0, *[64] * 98]
         wait_until(lambda: router.status()[0].state is State.LIVE)
+        assert [hit(number) for number in range(1, 101)] == [64, 0, *[64] * 98]
 
         engine.close()
         wait_until(lambda: router.status()[0].state is State.UNREACHABLE)
