@@ -221,10 +221,11 @@ class Sequencer:
                 self._start_round(now)
 
     def _note_answer(self, round_: _Round, now: float) -> None:
-        self._patience_s = min(MAX_PATIENCE_S, max(MIN_PATIENCE_S, 2 * (now - round_.asked_at)))
         self._replay_works, self._is_silent = True, False
         if self._lost_to_outage and self._loss and self._rebuild:
             self._begin_anew(NoticeKind.LOST, "replay is back, so history is read again", now)
+        else:  # not before reading history: a snapshot can take far longer than this answer did
+            self._patience_s = min(MAX_PATIENCE_S, max(MIN_PATIENCE_S, 2 * (now - round_.asked_at)))
         self._lost_to_outage = False
 
     def _end_round(self, round_: _Round, now: float, marked: bool) -> None:

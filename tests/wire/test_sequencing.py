@@ -25,7 +25,7 @@ class World(Listener):
         self.sequencer = Sequencer(self, self.ask if has_replay else None, rebuild=True)
         self.agenda, self.order = [], itertools.count()
         self.connection = self.request = 0  # messages of earlier ones are lost
-        self.is_linked, self.replay_is_up = False, True
+        self.is_linked, self.replay_is_up, self.history_delay_s = False, True, 0
         self.history = {}  # payload -> the cache after that batch
         self.delivered, self.notices, self.truth_of_view = [], Counter(), set()
         self.begin_life()
@@ -71,7 +71,8 @@ class World(Listener):
     def ask(self, start):
         self.request += 1
         request = self.request
-        self.later(self.rng.uniform(0, 0.1), lambda: self.answer(request, start))
+        delay_s = self.rng.uniform(0, 0.1) + (self.history_delay_s if start == 0 else 0)
+        self.later(delay_s, lambda: self.answer(request, start))
 
     def answer(self, request, start):
         if not self.replay_is_up:
@@ -142,6 +143,17 @@ def test_history_is_read_again_once_replay_is_back():
         world.calm()
         world.run(15)
         assert (world.sequencer.state, world.view()) == (State.LIVE, set(world.cache)), seed
+
+
+def test_a_history_that_is_slow_to_begin_is_waited_for_in_the_end():
+    world = World(0, 10_000, drop_rate=0)
+    world.history_delay_s = 4
+    for step in range(100):
+        world.step_engine()
+        world.run(0.2)
+        if step == 5:
+            world.set_link(True)
+    assert (world.sequencer.state, world.delivered) == (State.LIVE, list(range(100)))
 
 
 def test_without_replay_the_next_batch_leaves_no_phantom():
