@@ -37,8 +37,14 @@ class EngineMetrics(Collector):
                     family.add_metric([number, self._model_name], read(rank))
                 yield family
         cache = self._engine.config.scheduler
-        labels = ["block_size", "enable_prefix_caching", "engine", "num_gpu_blocks"]
+        shape = {
+            "block_size": cache.block_size,
+            "enable_prefix_caching": True,
+            "kv_cache_size_tokens": cache.num_blocks * cache.block_size,
+            "num_gpu_blocks": cache.num_blocks * len(ranks),  # vLLM sums this one over the ranks
+        }
+        labels = ["engine", *shape]
         info = GaugeMetricFamily("vllm:cache_config_info", "The cache's shape.", labels=labels)
         for number in ranks:
-            info.add_metric([str(cache.block_size), "True", number, str(cache.num_blocks)], 1)
+            info.add_metric([number, *map(str, shape.values())], 1)
         yield info

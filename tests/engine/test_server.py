@@ -147,7 +147,8 @@ def test_metrics_have_vllms_names(engine):
         engine.complete([77] * 20, rank=1)
     assert engine.metric("prefix_cache_hits_total") == before + 16
     info = 'vllm:cache_config_info{block_size="16",enable_prefix_caching="True",engine="1",'
-    assert f'{info}num_gpu_blocks="2048"}} 1.0' in engine.open("/metrics").read().decode()
+    info += 'kv_cache_size_tokens="32768",num_gpu_blocks="4096"} 1.0'
+    assert info in engine.open("/metrics").read().decode()
 
 
 def test_after_any_mix_of_hang_ups_no_block_stays_referenced(engine):
