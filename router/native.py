@@ -8,6 +8,8 @@ Kernels avoid `:=`, which Numba fails to type.
 """
 
 import ctypes
+import os
+import sys
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -75,6 +77,8 @@ def kernel(*signatures: Any, nogil: bool = False) -> Callable[[F], F]:
         for signature in typed:
             dispatcher.compile(signature)
         dispatcher.disable_compile()
+        if dispatcher.stats.cache_misses:
+            _explain_wait()
         return cast(F, dispatcher)
 
     return compile_now
@@ -154,6 +158,12 @@ trailing_zeros = cast(Callable[[int], int], intrinsic(_trailing_zeros))
 address_of = cast(Callable[[Any], int], intrinsic(_address_of))  # of bytes or an array
 
 BYTES = numba.typeof(b"")
+
+
+@cache
+def _explain_wait() -> None:
+    if os.isatty(2):
+        print("kvevents: compiling the router's kernels, once...", file=sys.stderr)
 
 
 @cache
