@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from kvevents.engine.runner.decode_kernel import DecodeBatch
 from kvevents.engine.step import Chunk
 
-_TILE_TOKENS = 256  # a long chunk attends in tiles, which skips most of the masked half
+_TILE_TOKENS = 128  # a long chunk attends in tiles, which skips most of the masked half
 
 
 class _Tile(NamedTuple):

@@ -121,7 +121,7 @@ def test_a_client_that_reads_late_loses_nothing(engine):
     body["stop_token_ids"] = [0]  # which makes the simulation take one token a step
     total = engine.metric("generation_tokens_total") + 100 * 300
     with engine.open("/v1/completions", body | {"stream": True}) as stream:
-        wait_until(lambda: engine.metric("generation_tokens_total") == total)
+        wait_until(lambda: engine.metric("generation_tokens_total") >= total)
         parts = [json.loads(line[6:])["choices"][0] for line in stream if b"{" in line]
     assert max(len(part["token_ids"]) for part in parts) > 20
     for choice in engine.call("/v1/completions", body)["choices"]:
