@@ -1,12 +1,13 @@
 """Goodput of the default policy beside the best-tuned baseline for each case. All is simulated.
 
     python -m benchmarks.policies                    # built-in workloads, about a minute
-    python -m benchmarks.policies --traces FOLDER    # the public traces, about a quarter of an hour
+    python -m benchmarks.policies --traces FOLDER    # the public traces, about twenty minutes
 
 FOLDER holds mooncake-conversation.jsonl, mooncake-synthetic.jsonl and agent.jsonl.
 """
 
 import argparse
+import sys
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -112,7 +113,8 @@ def compare(case: Case, traces: Path | None) -> Iterator[Row]:
             best = goodput(peer, 1.01 * best.rate)
     alike = study.run("default", best.rate)
     name = f"{case.trace}, {case.num_ranks} x {case.cache_tokens:,}"
-    yield Row(f"{name}: goodput", "req/s", ours.rate, best.rate, best.policy, 0.98, True)
+    print(f"{name}: the best baseline is {best.policy}", file=sys.stderr)
+    yield Row(f"{name}: goodput", "req/s", ours.rate, best.rate, "tuned", 0.98, True)
     yield Row("  at the peer's goodput: mean TTFT", "s", alike.ttft_mean_s, best.ttft_mean_s)
     yield Row("  p99 TTFT", "s", alike.ttft_p99_s, best.ttft_p99_s)
     yield Row("  TPOT", "ms", 1000 * alike.tpot_mean_s, 1000 * best.tpot_mean_s)

@@ -15,7 +15,7 @@ from kvevents.cli.simulation.trace import Session, Trace
 from kvevents.cli.simulation.workloads import BLOCK_SIZE, Author
 from kvevents.cli.terminal import console
 
-NUM_RANKS, NUM_USERS, NUM_TURNS = 4, 16, 10
+NUM_RANKS, NUM_USERS, NUM_TURNS = 4, 16, 8
 _RANK_BLOCK_SIZE = 64
 _RANK_TOKENS = 49_152  # the fleet has room for all the chats, but no single rank has
 _POLICIES = {"round robin": "round-robin", "kvevents": "default"}

@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 
@@ -111,3 +112,12 @@ def test_a_policy_of_ones_own(policy):
 def test_a_wrong_policy_is_named_with_its_fix(spec, cause):
     with pytest.raises(PolicyError, match=cause):
         make_policy(spec)
+
+
+def test_the_manuals_example_works():
+    page = (Path(__file__).parents[2] / "docs/policy.md").read_text()
+    names = {}
+    exec(page.split("```python")[1].split("```")[0], names)
+    with names["router"] as router:
+        router.add_engine("a", dp_size=2)
+        assert router.place(text(100)).explain()["a", 0] == {"miss": 100, "load": 0}
