@@ -4,7 +4,16 @@ import argparse
 import sys
 from pathlib import Path
 
-from benchmarks import engine, gateway, peers, publisher, router, router_extremes, subscribe
+from benchmarks import (
+    engine,
+    gateway,
+    peers,
+    policies,
+    publisher,
+    router,
+    router_extremes,
+    subscribe,
+)
 from benchmarks.report import print_rows
 
 # Each part's measurement, and the peers that it needs.
@@ -14,6 +23,7 @@ PARTS = {
     "gateway": (gateway.measure, peers.routers),
     "subscribe": (subscribe.measure, None),
     "extremes": (router_extremes.measure, peers.routers),
+    "policies": (policies.measure, None),
     "engine": (engine.measure, peers.vllm),
 }
 USUAL = ["router", "publisher", "gateway", "subscribe"]
@@ -22,9 +32,7 @@ TAKE_A_TRACE = ("router", "extremes")
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="./dev bench", description=__doc__)
-    parser.add_argument(
-        "parts", nargs="*", help=f"of {', '.join(PARTS)}; default: the first four"
-    )
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(PARTS)}; default: the first four")
     parser.add_argument("--trace", type=Path, help="a Mooncake trace; by default, built-in chats")
     parser.add_argument("--no-peers", action="store_true", help="install and run no peer")
     default_folder = Path(__file__).resolve().parents[1] / ".venv-peers"

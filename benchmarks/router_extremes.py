@@ -1,5 +1,6 @@
 """The router away from the usual case, beside Dynamo: other dialects, sizes and callers."""
 
+import asyncio
 import os
 import subprocess
 import sys
@@ -7,9 +8,12 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.report import Row
 from benchmarks.router import Contender, Workload, compare
 from benchmarks.streams import Fleet
+from kvevents.router import Router
 
 DIALECTS = {
     "one-block batches": (Fleet(num_blocks=2048, blocks_per_batch=1), 150_000, 50_000),
@@ -24,7 +28,7 @@ DIALECTS = {
 
 def measure(peers: Path | None, trace: Path | None = None) -> list[Row]:
     rows = [row for name in DIALECTS for row in _dialect(name, peers, trace)]
-    return rows + _callers(peers, trace) + _ten_times(peers, trace) + _start()
+    return rows + _callers(peers, trace) + _ten_times(peers, trace) + _queues() + _start()
 
 
 def _dialect(name: str, peers: Path | None, trace: Path | None) -> list[Row]:
@@ -75,6 +79,27 @@ def _ten_times(peers: Path | None, trace: Path | None) -> list[Row]:
         ]
 
     return compare(peers, workload, trial)
+
+
+def _queues() -> list[Row]:
+    return [
+        Row(f"acquire with {size:,} waiting: CPU a request", "us", asyncio.run(_drain(size)) * 1e6)
+        for size in (100, 10_000)
+    ]
+
+
+async def _drain(num_requests: int) -> float:
+    """All arrive at once at 16 ranks. Each is booked in its turn, and then ends."""
+
+    async def request(number: int) -> None:
+        with await router.acquire(np.arange(8192) + number):
+            await asyncio.sleep(0)
+
+    with Router(max_wait_s=10**6) as router:
+        router.add_engine("a", events="inproc://silent", dp_size=16)
+        start = time.process_time()
+        await asyncio.gather(*map(request, range(num_requests)))
+        return (time.process_time() - start) / num_requests
 
 
 def _start() -> list[Row]:
