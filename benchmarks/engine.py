@@ -27,7 +27,7 @@ from tests.support import free_port
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NUM_BLOCKS = "360"
 NUM_OUTPUT_TOKENS = 64
-NUM_ROUNDS = 2
+NUM_ROUNDS = 3
 VLLM_ENV = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",

@@ -1,6 +1,6 @@
 """Attention over the paged cache, for all the tokens of a step laid end to end.
 
-A layer's cache is indexed by block, place in the block, key or value, head and dimension.
+A layer's cache is indexed by key or value, head, block, place in the block and dimension.
 """
 
 from collections import defaultdict
@@ -26,7 +26,7 @@ class _Group:
     """Tiles of equal length and similar context, padded into one call."""
 
     def __init__(self, tiles: list[_Tile], length: int, cache: torch.Tensor) -> None:
-        device, block_size = cache.device, cache.shape[1]
+        device, block_size = cache.device, cache.shape[3]
         offsets = torch.arange(length, device=device)
         self.rows = torch.tensor([tile.row for tile in tiles], device=device)[:, None] + offsets
         positions = torch.tensor([tile.start for tile in tiles], device=device)[:, None] + offsets
@@ -37,8 +37,8 @@ class _Group:
         self._mask = cache.new_zeros(is_ahead.shape).masked_fill_(is_ahead, -torch.inf)
 
     def attend(self, queries: torch.Tensor, cache: torch.Tensor) -> torch.Tensor:
-        context = cache.index_select(0, self._block_ids).view(len(self.rows), -1, *cache.shape[2:])
-        keys, values = context.permute(2, 0, 3, 1, 4)
+        context = cache.index_select(2, self._block_ids).unflatten(2, (len(self.rows), -1))
+        keys, values = context.flatten(3, 4).transpose(1, 2)
         return F.scaled_dot_product_attention(
             queries[self.rows].transpose(1, 2), keys, values, self._mask, enable_gqa=True
         ).transpose(1, 2)
@@ -48,7 +48,7 @@ class PagedAttention:
     """Worked out once for a step, and then called by every layer."""
 
     def __init__(self, chunks: list[Chunk], cache: torch.Tensor) -> None:
-        block_size = cache.shape[1]
+        block_size = cache.shape[3]
         positions, slots = [], []
         tiles: dict[tuple[int, int], list[_Tile]] = defaultdict(list)
         decodes: list[_Tile] = []
@@ -78,7 +78,7 @@ class PagedAttention:
         self, queries: torch.Tensor, keys_values: torch.Tensor, cache: torch.Tensor
     ) -> torch.Tensor:
         # All are written before any is read: a chunk may build on another of the same step.
-        cache.flatten(0, 1).index_copy_(0, self._slots, keys_values)
+        cache.flatten(2, 3).index_copy_(2, self._slots, keys_values.permute(1, 2, 0, 3))
         attended = queries.new_empty(queries.shape)
         for group in self._groups:
             attended[group.rows] = group.attend(queries, cache)

@@ -45,7 +45,7 @@ class DecodeBatch:
         return cache.is_cpu and cache.dtype in (torch.float32, torch.bfloat16)
 
     def attend(self, queries: torch.Tensor, cache: torch.Tensor, out: torch.Tensor) -> None:
-        kernel = _compile(queries.shape[1] // cache.shape[3], cache.shape[4])
+        kernel = _compile(queries.shape[1] // cache.shape[1], cache.shape[4])
         arrays = _as_array(queries.contiguous()), _as_array(cache), _as_array(out)
         with _one_at_a_time:
             kernel(*arrays, self._rows, self._positions, self._table, self._num_threads)
@@ -90,11 +90,11 @@ def _exp2(x: Any) -> Any:
 
 
 @_inlined
-def _score(query: _Array, keys: _Array, lines: _Array, shape: _Shape) -> _Array:
+def _score(query: _Array, keys: _Array, slots: _Array, shape: _Shape) -> _Array:
     """Four tokens at a time, here and in `_mix`, so that what is loaded is used four times."""
-    scores = np.empty((shape[0], len(lines)), np.float32)
-    for t in range(0, len(lines), 4):
-        a, b, c, d = lines[t], lines[t + 1], lines[t + 2], lines[t + 3]
+    scores = np.empty((shape[0], len(slots)), np.float32)
+    for t in range(0, len(slots), 4):
+        a, b, c, d = slots[t], slots[t + 1], slots[t + 2], slots[t + 3]
         for g in range(shape[0]):
             with_a = with_b = with_c = with_d = np.float32(0)
             for i in range(shape[1]):
@@ -121,10 +121,10 @@ def _softmax(scores: _Array) -> None:
 
 
 @_inlined
-def _mix(weights: _Array, values: _Array, lines: _Array, shape: _Shape) -> _Array:
+def _mix(weights: _Array, values: _Array, slots: _Array, shape: _Shape) -> _Array:
     mixed = np.zeros(shape, np.float32)
-    for t in range(0, len(lines), 4):
-        a, b, c, d = lines[t], lines[t + 1], lines[t + 2], lines[t + 3]
+    for t in range(0, len(slots), 4):
+        a, b, c, d = slots[t], slots[t + 1], slots[t + 2], slots[t + 3]
         for g in range(shape[0]):
             of_a, of_b = weights[g, t], weights[g, t + 1]
             of_c, of_d = weights[g, t + 2], weights[g, t + 3]
@@ -149,22 +149,22 @@ def _attend_head(
     shape: _Shape,
 ) -> None:
     """For one token, the query heads that share one KV head."""
-    block_size, num_heads = cache.shape[1], cache.shape[3]
-    keys = cache.reshape(-1, shape[1])  # a line for each token, key or value, and head
-    lines = np.zeros(-(-length // 4) * 4, np.uint64)
+    block_size = cache.shape[3]
+    keys, values = cache[0, head].reshape(-1, shape[1]), cache[1, head].reshape(-1, shape[1])
+    slots = np.zeros(-(-length // 4) * 4, np.uint64)
     for first in range(0, length, block_size):
-        slot = blocks[first // block_size] * block_size
+        base = blocks[first // block_size] * block_size
         for t in range(min(block_size, length - first)):
-            lines[first + t] = (slot + t) * 2 * num_heads + head
+            slots[first + t] = base + t
     query = np.empty(shape, np.float32)
     scale = np.float32(np.log2(np.e) / np.sqrt(shape[1]))
     for g, i in np.ndindex(shape):
         query[g, i] = _widen(queries[head * shape[0] + g, i]) * scale
-    weights = _score(query, keys, lines, shape)
+    weights = _score(query, keys, slots, shape)
     for g in range(shape[0]):
         _softmax(weights[g, :length])
         weights[g, length:] = 0
-    mixed = _mix(weights, keys[num_heads:], lines, shape)
+    mixed = _mix(weights, values, slots, shape)
     for g, i in np.ndindex(shape):
         out[head * shape[0] + g, i] = _narrow(mixed[g, i], out)
 
@@ -183,7 +183,7 @@ def _compile(group_size: int, head_dim: int) -> Callable[..., None]:
         table: _Array,
         num_threads: int,
     ) -> None:
-        num_heads = cache.shape[3]
+        num_heads = cache.shape[1]
         for thread in numba.prange(num_threads):  # in turns, since contexts differ in length
             for task in range(np.int64(thread), len(rows) * num_heads, num_threads):
                 seq, head = divmod(task, num_heads)

@@ -33,7 +33,7 @@ class TorchRunner(ModelRunner):
         self._load(weights, model)
         cache = config.scheduler
         num_heads = len(range(*self.shard.heads))
-        shape = len(self._layers), cache.num_blocks, cache.block_size, 2, num_heads, model.head_dim
+        shape = len(self._layers), 2, num_heads, cache.num_blocks, cache.block_size, model.head_dim
         self._cache = _zeros(shape, weights.dtype, device)
         self.cell_bytes = cache.block_size * 2 * model.head_dim * weights.dtype.itemsize
         self.fingerprint = fingerprint(files) + f"{config.dtype} {model.rope}".encode()
@@ -56,13 +56,13 @@ class TorchRunner(ModelRunner):
         return self._sample(hidden, plan.chunks) if self._samples else {}
 
     def read_blocks(self, block_ids: list[int], part: Shard) -> memoryview:
-        blocks = self._part(part)[:, block_ids].flatten().cpu()
+        blocks = self._part(part)[:, :, :, block_ids].flatten().cpu()
         return blocks.view(torch.uint8).numpy().data
 
     def write_blocks(self, block_ids: list[int], part: Shard, data: memoryview) -> None:
         target = self._part(part)
         blocks = torch.frombuffer(bytearray(data), dtype=target.dtype).to(target.device)
-        target[:, block_ids] = blocks.view(len(target), -1, *target.shape[2:])
+        target[:, :, :, block_ids] = blocks.view(*target.shape[:3], -1, *target.shape[4:])
 
     def _load(self, weights: Weights, model: Checkpoint) -> None:
         peers, table = self._peers, (model.vocab_size, model.hidden_size)
@@ -87,7 +87,7 @@ class TorchRunner(ModelRunner):
     def _part(self, part: Shard) -> torch.Tensor:
         layers = slice(*(layer - self.shard.layers[0] for layer in part.layers))
         heads = slice(*(head - self.shard.heads[0] for head in part.heads))
-        return self._cache[layers, ..., heads, :]
+        return self._cache[layers, :, heads]
 
 
 def _nth_part(total: int, index: int, num_parts: int) -> tuple[int, int]:

@@ -92,7 +92,7 @@ def test_decoding_in_plain_torch_as_on_a_gpu_gives_the_same(tiny, golden, monkey
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 2e-5), (torch.bfloat16, 2e-2)])
 def test_the_decode_kernel_agrees_with_torch(dtype, tolerance, monkeypatch):
     torch.manual_seed(0)
-    cache = torch.randn(40, 7, 2, 2, 16).to(dtype)
+    cache = torch.randn(2, 2, 40, 7, 16).to(dtype)
     queries, keys_values = 4 * torch.randn(3, 4, 16).to(dtype), torch.randn(3, 2, 2, 16).to(dtype)
     tables = {0: [3], 13: [9, 4], 199: list(range(39, 10, -1))}
     chunks = [Chunk("", start, [0], block_ids, None, 0) for start, block_ids in tables.items()]
