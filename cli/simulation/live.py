@@ -3,7 +3,7 @@
 import asyncio
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from itertools import count
 from time import monotonic
@@ -55,6 +55,8 @@ class RankProcess:
             while True:
                 name, cached_tokens, has_ended = msgspec.json.decode(await self._line())
                 self._answers[name].put_nowait((cached_tokens, has_ended))
+                if has_ended:
+                    del self._answers[name]
         finally:
             self._pipe.close()
 
@@ -73,33 +75,40 @@ class RankProcess:
 
 
 class LiveFleet:
-    def __init__(self, ranks: list[RankProcess], router: "Router", trace: Trace) -> None:
-        self.outcomes: list[Outcome] = []  # of the requests that have ended
-        self._ranks, self._router, self._trace = ranks, router, trace
+    def __init__(self, ranks: list[RankProcess], router: "Router") -> None:
+        self.outcomes: list[Outcome] = []  # of the last trace's requests that have ended
+        self._ranks, self.router = ranks, router
 
-    async def play(self, on_answer: Callable[[], None]) -> None:
-        events, replay = zip(*[await rank.endpoints() for rank in self._ranks], strict=True)
-        self._router.add_engine("demo", list(events), list(replay))
+    async def connect(self) -> list[list[str]]:
+        """Call this first. Returns each rank's live and replay address."""
+        endpoints = [await rank.endpoints() for rank in self._ranks]
+        events, replay = zip(*endpoints, strict=True)
+        self.router.add_engine("demo", list(events), list(replay))
+        return endpoints
+
+    async def play(self, traces: Iterable[Trace], on_answer: Callable[[], None]) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
                 listeners = [tasks.create_task(rank.listen()) for rank in self._ranks]
-                await asyncio.gather(*(self._chat(s, on_answer) for s in self._trace.sessions))
+                for trace in traces:
+                    self.outcomes.clear()
+                    await asyncio.gather(*(self._chat(trace, s, on_answer) for s in trace.sessions))
                 for listener in listeners:
                     listener.cancel()
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def _chat(self, session: Session, on_answer: Callable[[], None]) -> None:
+    async def _chat(self, trace: Trace, session: Session, on_answer: Callable[[], None]) -> None:
         await asyncio.sleep(session.start_s)
         for turn in session.turns:
             await asyncio.sleep(turn.delay_s)
-            self.outcomes.append(await self._ask(turn))
+            self.outcomes.append(await self._ask(trace, turn))
             on_answer()
 
-    async def _ask(self, turn: Turn) -> Outcome:
+    async def _ask(self, trace: Trace, turn: Turn) -> Outcome:
         outcome = Outcome(turn.num_tokens, turn.num_output_tokens, monotonic())
-        token_ids = self._trace.tokens(turn)
-        with await self._router.acquire(token_ids) as placement:
+        token_ids = trace.tokens(turn)
+        with await self.router.acquire(token_ids) as placement:
             outcome.rank = placement.rank
             answers = self._ranks[placement.rank].send(token_ids.tolist(), turn.num_output_tokens)
             outcome.cached_tokens, has_ended = await answers.get()
