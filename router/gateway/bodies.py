@@ -16,6 +16,7 @@ _RESERVED = frozenset(
         "ec_transfer_params",
         "data_parallel_rank",
         "routed_dp_rank",
+        "disagg_prefill_dp_rank",
         "bootstrap_host",
         "bootstrap_port",
         "bootstrap_room",

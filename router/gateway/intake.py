@@ -54,7 +54,7 @@ class Job:
 def check_path(path: str) -> None:
     """`path` is decoded, so this also sees the dots that an engine would see."""
     if not path.startswith("/v1/") or ".." in re.split(r"[/\\]", path):
-        raise Refusal(404, "only paths under /v1/ are served")
+        raise Refusal(404, "only /v1/ is served here; status and metrics are on the admin port")
 
 
 class BodyReader:
@@ -114,6 +114,8 @@ def job_of(request: web.BaseRequest, body: bytes, fleet: Fleet, now_s: float) ->
     if not isinstance(model, str | None):
         raise Refusal(400, "`model` must be a string")
     route = fleet.route(model)
+    if "lora_path" in fields and route.lora_name is None:  # SGLang's other way to name an adapter
+        route = fleet.routes.get(f"{route.pool}:{bodies.value_of(fields, 'lora_path')}", route)
     headers = b"".join(
         [
             b"%b: %b\r\n" % pair

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import hmac
 import logging
 from collections.abc import Sequence
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 _MAX_STARTUP_S = 10  # Whatever takes longer joins while we serve.
 _BACKLOG = 4096
+_PORT_FAULTS = errno.EADDRINUSE, errno.EACCES
 _CUT_OFF_S = 0.1  # what requests get once draining has timed out
 
 
@@ -61,12 +63,12 @@ class Gateway:
             app = self._admin.application(settings.max_body_bytes)
             admin = web.AppRunner(app, access_log=None, shutdown_timeout=_CUT_OFF_S)
             admin_site = await _listen(
-                stack, admin, settings.admin_host, settings.admin_port, "--admin-port"
+                stack, admin, settings.admin_host, settings.admin_port, "--admin-"
             )
             # Cancelling the handler is what turns a client's hang-up into the engine's.
             server = web.Server(self._handle, access_log=None, handler_cancellation=True)
             runner = web.ServerRunner(server, shutdown_timeout=_CUT_OFF_S)
-            site = await _listen(stack, runner, settings.host, settings.port, "--port")
+            site = await _listen(stack, runner, settings.host, settings.port, "--")
             stack.push_async_callback(self._drain, site)
             self._stack = stack.pop_all()
         logger.info("serving on %s; status on %s/status", site.name, admin_site.name)
@@ -137,7 +139,7 @@ class Gateway:
 
 
 async def _listen(
-    stack: contextlib.AsyncExitStack, runner: web.BaseRunner, host: str, port: int, option: str
+    stack: contextlib.AsyncExitStack, runner: web.BaseRunner, host: str, port: int, prefix: str
 ) -> web.TCPSite:
     await runner.setup()
     stack.push_async_callback(runner.cleanup)
@@ -145,7 +147,9 @@ async def _listen(
     try:
         await site.start()
     except OSError as error:
+        cause = (error.strerror or "").rpartition("): ")[2]  # the loop repeats the address
+        option = prefix + ("port" if error.errno in _PORT_FAULTS else "host")
         raise KVEventsError(
-            f"cannot listen on {host}:{port}: {error.strerror}; choose another {option}"
+            f"cannot listen on {host}:{port}: {cause}; choose another {option}"
         ) from error
     return site

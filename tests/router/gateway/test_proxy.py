@@ -87,6 +87,7 @@ async def test_long_compressed_and_expected_bodies_and_long_answers_arrive_whole
     "body",
     [
         b'{"prompt": [1], "kv_transfer_params": {"remote_host": "x"}, "routed_dp_rank": 1}',
+        b'{"prompt": [1], "disagg_prefill_dp_rank": 1}',
         b'{"prompt": [1], "kv_transfer_param\\u0073": {"remote_host": "x"}}',
         b'\xef\xbb\xbf{"prompt": [1], "top_p": NaN, "kv_transfer_params": {"remote_host": "x"}}',
         '{"prompt": [1], "kv_transfer_params": {"remote_host": "x"}}'.encode("utf-16"),
@@ -101,7 +102,7 @@ async def test_a_client_cannot_set_the_rank_or_a_transfer(stage, path, body):
     assert seen.headers.getall("X-data-parallel-rank") == ["0"]
     assert seen.json["prompt"] == [1]
     assert b"remote_host" not in seen.body
-    assert b"routed_dp_rank" not in seen.body
+    assert b"dp_rank" not in seen.body
 
 
 async def test_nothing_outside_v1_is_forwarded(stage):
@@ -195,6 +196,8 @@ async def test_several_models_and_adapters_share_one_address(stage):
         assert (placed(response)[0], predicted(response)) == (engine.url, cached)
     for seed, name in enumerate(["tuned", "m:tuned"] * 2, start=2):
         assert placed(await served.post(completion(seed, model=name)))[0] == tuned.url
+    response = await served.post(completion(1, lora_path="tuned"))
+    assert placed(response)[0] == tuned.url
     form = FormData({"model": "other"}, default_to_multipart=True)
     assert placed(await served.post(None, "/v1/audio/transcriptions", data=form))[0] == other.url
     assert (await served.post(completion(model="absent"))).status == 404
