@@ -2,10 +2,18 @@
 
 import msgspec
 
+from kvevents.errors import KVEventsError
 from kvevents.keys import ClientKeys
 from kvevents.sources import Source
 from kvevents.streams import Counters, State
 from kvevents.web import fetch
+
+
+class ClientPortError(KVEventsError):
+    """The URL is where a gateway serves clients."""
+
+    cause = "this is where a gateway serves clients"
+    fix = "give its admin port, which is the next one up unless --admin-port says otherwise"
 
 
 class GatewayRank(msgspec.Struct):
@@ -48,7 +56,10 @@ class GatewayStatus(msgspec.Struct):
 
 
 def gateway_status(url: str, timeout_s: float = 3) -> GatewayStatus | None:
-    """None if the server is no gateway's admin port. Raises `UnreachableError`."""
-    base = url.rstrip("/").removesuffix("/status")
-    status: GatewayStatus | None = fetch(f"{base}/status", None, timeout_s).json(GatewayStatus)
+    """None if the server is no gateway. Raises `UnreachableError` or `ClientPortError`."""
+    base = url.rstrip("/").removesuffix("/status").removesuffix("/v1")
+    answer = fetch(f"{base}/status", None, timeout_s)
+    if answer.status == 404 and b"on the admin port" in answer.body:
+        raise ClientPortError(f"{url}: {ClientPortError.cause}; {ClientPortError.fix}")
+    status: GatewayStatus | None = answer.json(GatewayStatus)
     return status

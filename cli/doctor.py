@@ -8,12 +8,12 @@ from textwrap import wrap
 import click
 import msgspec
 
-from kvevents.cli.admin import gateway_status
+from kvevents.cli.admin import ClientPortError, gateway_status
 from kvevents.cli.diagnosis.engine import Engine
 from kvevents.cli.diagnosis.findings import Finding, fail
 from kvevents.cli.diagnosis.gateway import examine_gateway
 from kvevents.cli.diagnosis.ranks import examine_ranks
-from kvevents.cli.inputs import Inputs, is_url, takes_inputs
+from kvevents.cli.inputs import Inputs, Number, is_url, takes_inputs
 from kvevents.cli.terminal import console, counted, printable
 from kvevents.discovery import DiscoveryError
 from kvevents.endpoints import EndpointError, check_ranges, is_wildcard, offset_endpoint, split_tcp
@@ -30,7 +30,7 @@ _STYLES = {"ok": "green", "note": "blue", "warn": "bold yellow", "fail": "bold r
 @click.option(
     "--wait",
     "wait_s",
-    type=click.FloatRange(0.1, 3600),
+    type=Number(0.1, 3600),
     metavar="S",
     default=1.5,
     help="Seconds to listen for live batches.  [default: 1.5]",
@@ -132,6 +132,9 @@ def _examine_url(
     except UnreachableError as error:
         fix = "check that it runs there; for an event port, write tcp://HOST:PORT"
         yield fail("nothing-listening", url, f"no HTTP answer: {error.__cause__ or error}", fix)
+        return
+    except ClientPortError as error:
+        yield fail("client-port", url, error.cause, error.fix)
         return
     except DiscoveryError as error:
         yield fail("no-discovery", url, str(error), "pass --api-key, or give the tcp:// endpoint")

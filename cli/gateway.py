@@ -5,14 +5,14 @@ from typing import Any
 
 import click
 
-from kvevents.cli.inputs import api_key_option, keys_option
+from kvevents.cli.inputs import Number, api_key_option, keys_option
 from kvevents.cli.serving import serve_until_signalled
 from kvevents.endpoints import EndpointError
 from kvevents.router import PolicyError, Router
 from kvevents.router.gateway import EngineAddress, Gateway, Settings
 
 _PORT = click.IntRange(1, 65535)
-_SECONDS = click.FloatRange(0, 86_400, min_open=True)
+_SECONDS = Number(0, 86_400, min_open=True)
 _DEFAULTS = Settings()
 _Option = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -76,7 +76,9 @@ def gateway(
     if {address.url for address in prefill} & {address.url for address in serve + decode}:
         raise click.UsageError("an engine given with --prefill cannot have another role too")
     if settings["admin_port"] is None:
-        settings["admin_port"] = _PORT.convert(settings["port"] + 1, None, None)
+        settings["admin_port"] = settings["port"] + 1
+    if settings["admin_port"] in (settings["port"], 2**16):
+        raise click.UsageError("give --admin-port a port of its own")
     if key := settings["api_key"]:
         settings["api_key"] = key = key.strip()  # A secret read from a file ends in a newline.
         if not (key.isascii() and key.isprintable()):

@@ -14,7 +14,7 @@ import click
 from kvevents.cli.terminal import counted, note
 from kvevents.discovery import url_host
 from kvevents.endpoints import EndpointError, validate_endpoint
-from kvevents.follower import Follower
+from kvevents.follower import NO_EVENTS, Follower
 from kvevents.keys import ClientKeys
 from kvevents.playback import Playback
 from kvevents.recording import Recording
@@ -34,6 +34,20 @@ def is_file(source: str) -> bool:
     return "://" not in source
 
 
+class Number(click.FloatRange):
+    """click's own range lets `nan` through."""
+
+    name = "number"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value!r} is not a number", param, ctx)
+        return number
+
+    def _describe_range(self) -> str:
+        return ""
+
+
 class Address(click.types.StringParamType):
     """A ZeroMQ endpoint and, where allowed, a URL or the path of a recording."""
 
@@ -45,6 +59,8 @@ class Address(click.types.StringParamType):
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
         try:
             if self._urls and is_url(value):
+                if "@" in value.split("/")[2]:  # It would not be sent, only shown and recorded.
+                    raise EndpointError("a URL takes no password; pass --api-key")
                 url_host(value)
             elif not (self._files and is_file(value)):
                 validate_endpoint(value)
@@ -210,7 +226,10 @@ class SilenceReporter:
             return f"listening on {first.events}; not connected to any engine yet"
         others = f" and {counted(len(absent) - 1, 'other rank')}" if absent[1:] else ""
         if first.events is None:  # the URL has not named its sockets
-            return f"not connected, still trying: {first.reason}"
+            hint = "; give its tcp:// endpoint, or see `kvevents doctor`"
+            return f"not connected, still trying: {first.reason}" + (
+                hint if first.reason == NO_EVENTS else ""
+            )
         why = "" if first.reason == "not connected yet" else f": {first.reason}"
         return (
             f"not connected to {first.events}{others}{why}; "

@@ -6,7 +6,10 @@ from typing import Any
 import click
 from click.shell_completion import CompletionItem
 
+from kvevents.cli.terminal import printable
 from kvevents.errors import KVEventsError
+
+_MAX_ERROR_CHARS = 2000
 
 COMMANDS = {
     "demo": "Compare round robin with cache-aware routing on a simulated fleet.",
@@ -47,8 +50,10 @@ class LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
-        except KVEventsError as error:
-            raise click.ClickException(str(error)) from error
+        except BrokenPipeError:  # click ends quietly
+            raise
+        except (KVEventsError, OSError) as error:
+            raise click.ClickException(printable(error, _MAX_ERROR_CHARS)) from error
 
 
 @click.group(cls=LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

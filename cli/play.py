@@ -8,11 +8,11 @@ from pathlib import Path
 
 import click
 
-from kvevents.cli.inputs import Address, rank_name
+from kvevents.cli.inputs import Address, Number, rank_name
 from kvevents.cli.printing import seconds_of
 from kvevents.cli.terminal import counted, note, until_stopped
 from kvevents.codec import read_envelope
-from kvevents.endpoints import DEFAULT_ENDPOINT, offset_endpoint, split_tcp
+from kvevents.endpoints import DEFAULT_ENDPOINT, EndpointError, offset_endpoint, split_tcp
 from kvevents.publisher import ZmqEventPublisher
 from kvevents.recording import Recorded, Recording, RecordingError
 
@@ -32,7 +32,7 @@ REPLAY_PORT_DISTANCE = 1000
 @click.option("--replay", type=Address(), metavar="EP", help="[default: 1000 ports above --events]")
 @click.option(
     "--speed",
-    type=click.FloatRange(0, min_open=True),
+    type=Number(0, min_open=True),
     metavar="X",
     default=1,
     help="How many times faster than recorded; `inf` for no pauses.  [default: 1]",
@@ -40,7 +40,7 @@ REPLAY_PORT_DISTANCE = 1000
 @click.option(
     "--delay",
     "delay_s",
-    type=click.FloatRange(0, 86_400),
+    type=Number(0, 86_400),
     metavar="S",
     default=1,
     help="Seconds for subscribers to connect before the first batch.  [default: 1]",
@@ -105,6 +105,9 @@ def _time_of(message: Recorded) -> float | None:
 
 
 def _default_replay(events: str) -> str:
-    return (
-        offset_endpoint(events, REPLAY_PORT_DISTANCE) if split_tcp(events) else f"{events}_replay"
-    )
+    if not split_tcp(events):
+        return f"{events}_replay"
+    try:
+        return offset_endpoint(events, REPLAY_PORT_DISTANCE)
+    except EndpointError:
+        raise click.UsageError("there is no port 1000 above --events; give --replay") from None

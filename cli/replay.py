@@ -4,7 +4,15 @@ from collections.abc import Iterator
 
 import click
 
-from kvevents.cli.inputs import SEQ, Address, api_key_option, dp_size_option, is_url, keys_option
+from kvevents.cli.inputs import (
+    SEQ,
+    Address,
+    Number,
+    api_key_option,
+    dp_size_option,
+    is_url,
+    keys_option,
+)
 from kvevents.cli.printing import JsonPrinter, Printer, takes_printer
 from kvevents.cli.sampling import LAST_SEQ, Sample, replay_latency_s, sample_live, sample_replay
 from kvevents.cli.terminal import counted, printable, until_stopped
@@ -30,7 +38,7 @@ from kvevents.sources import Source, rank_sources
 @click.option(
     "--wait",
     "wait_s",
-    type=click.FloatRange(0),
+    type=Number(0),
     metavar="S",
     default=3,
     show_default=True,
@@ -80,12 +88,12 @@ def replay(
 
     sources = ranks_of(endpoint, "replay")
     with until_stopped() as stop:
-        heard = sample_live(ranks_of(live, "events"), wait_s) if live else []
 
         def keep_going() -> bool:
             printer.flush()
             return not stop.is_set()
 
+        heard = sample_live(ranks_of(live, "events"), wait_s, keep_going) if live else []
         each_batch = None if summary_only else printer.batch
         samples = sample_replay(sources, from_seq, to_seq, each_batch, keep_going)
         if not keep_going():

@@ -130,12 +130,14 @@ def _following(
         yield poll
 
 
-def sample_live(sources: Iterable[Source], wait_s: float) -> list[Sample]:
+def sample_live(
+    sources: Iterable[Source], wait_s: float, keep_going: Callable[[], bool] = lambda: True
+) -> list[Sample]:
     """Listen to every topic for this long."""
     samples = [Sample(replace(source, replay=None)) for source in sources]
     deadline = time.monotonic() + wait_s
     with _following([(sample, None) for sample in samples]) as poll:
-        while samples and time.monotonic() < deadline:
+        while samples and time.monotonic() < deadline and keep_going():
             for sample, status in poll():
                 sample.status = status
     return samples

@@ -1,6 +1,5 @@
 """`kvevents simulate`."""
 
-import math
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Any
 import click
 import msgspec
 
+from kvevents.cli.inputs import Number
 from kvevents.cli.simulation.goodput import Objective
 from kvevents.cli.simulation.trace import Trace, TraceError, read_trace
 from kvevents.cli.simulation.workloads import WORKLOADS, Author
@@ -18,21 +18,7 @@ from kvevents.engine.runner.simulated import StepTimes
 _USUAL_POLICIES = "round-robin", "least-loaded", "cache-aware", "dynamo", "llm-d", "default"
 _TIMES, _OBJECTIVE = StepTimes(), Objective()
 _Command = Callable[..., None]
-
-
-class _Number(click.FloatRange):
-    name = "number"
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
-        if math.isnan(number := super().convert(value, param, ctx)):
-            self.fail(f"{value!r} is not a number", param, ctx)
-        return number
-
-    def _describe_range(self) -> str:
-        return ""
-
-
-_POSITIVE, _SECONDS = _Number(1e-6, 1e6), _Number(0, 1000)
+_POSITIVE, _SECONDS = Number(1e-6, 1e6), Number(0, 1000)
 
 
 def _option(flag: str, kind: Any, default: Any, meaning: str) -> Callable[[_Command], _Command]:
@@ -62,7 +48,7 @@ def _option(flag: str, kind: Any, default: Any, meaning: str) -> Callable[[_Comm
 @_option("--block-size", click.IntRange(1, 2**16), 512, "Tokens for each of the file's hash_ids.")
 @_option("--repeat", click.IntRange(1, 100), 1, "Play the trace N times, with new prompts.")
 @_option("--seed", click.IntRange(0), 0, "For built-in workloads and the jitter of arrivals.")
-@_option("--step-s", _Number(1e-6, 1000), _TIMES.step_s, "What any step takes.")
+@_option("--step-s", Number(1e-6, 1000), _TIMES.step_s, "What any step takes.")
 @_option("--token-s", _SECONDS, _TIMES.token_s, "More for each token computed.")
 @_option("--attention-pair-s", _SECONDS, _TIMES.attention_pair_s, "For each query-key pair.")
 @_option(
@@ -85,7 +71,7 @@ def simulate(source: str, policies: tuple[str, ...], **options: Any) -> None:
       kvevents simulate trace.jsonl --goodput --policy dynamo:prefill_load_scale=16
       kvevents simulate trace.jsonl --rate 20 --min-ranks --slo-ttft-p90-s 1
     """
-    _check(options)
+    _check(policies, options)
     trace = _load(source, options)
 
     from kvevents.cli.simulation.fleet import Setup
@@ -127,8 +113,15 @@ def simulate(source: str, policies: tuple[str, ...], **options: Any) -> None:
             raise click.FileError(options["plot"], error.strerror) from None
 
 
-def _check(options: dict[str, Any]) -> None:
+def _check(policies: tuple[str, ...], options: dict[str, Any]) -> None:
     """Whatever would otherwise fail only after minutes of work."""
+    from kvevents.router.policy import PolicyError, make_policy
+
+    try:
+        for policy in policies:
+            make_policy(policy)
+    except PolicyError as error:
+        raise click.BadParameter(str(error), param_hint="--policy") from error
     if options["goodput"] and options["min_ranks"]:
         raise click.UsageError("give --goodput or --min-ranks, not both")
     if (plot := options["plot"]) is None:

@@ -24,7 +24,11 @@ from kvevents.streams import Listener, NoticeKind, StreamStatus
 
 
 def _start(context: click.Context, option: click.Parameter, text: Any) -> Any:
-    return None if text == "now" else SEQ.convert(text, option, context)
+    if text == "now":
+        return None
+    if not text.isdecimal():
+        raise click.BadParameter(f"{text!r} is neither a batch's number nor `now`")
+    return SEQ.convert(text, option, context)
 
 
 @click.command()
@@ -83,6 +87,8 @@ def subscribe(
                     recorder.flush()
                 printer.flush()
             silence.check(feed)
+            if not inputs.bind:  # then any rank may yet connect
+                _check_ranks(feed, run)
         _summarise(feed.status(), run)
 
 
@@ -162,6 +168,16 @@ def _recording_to(
         recorder.write(redactor.redact(message) if redactor else message)
 
     return record
+
+
+def _check_ranks(feed: Follower | Playback, run: _Run) -> None:
+    """A --rank that picks nothing would look like an idle engine."""
+    if run.num_batches or not run.printer.selection.ranks:
+        return
+    statuses = feed.status()
+    are_known = feed.has_ended if isinstance(feed, Playback) else all(s.events for s in statuses)
+    if are_known and not any(run.printer.selection.has_rank(s.rank) for s in statuses):
+        raise click.UsageError("there is no such rank; --dp-size says how many an endpoint has")
 
 
 def _summarise(statuses: list[StreamStatus], run: _Run) -> None:

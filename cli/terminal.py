@@ -1,5 +1,6 @@
 """What the commands share in facing a person: safe text, figures, and stopping on a signal."""
 
+import errno
 import os
 import signal
 import sys
@@ -33,7 +34,7 @@ def console() -> "Console":
 
     class PipeAwareConsole(Console):
         def on_broken_pipe(self) -> None:
-            raise BrokenPipeError
+            raise BrokenPipeError(errno.EPIPE, os.strerror(errno.EPIPE))
 
     return PipeAwareConsole(markup=False, emoji=False, highlight=False)
 
@@ -67,6 +68,8 @@ def until_stopped() -> Iterator[threading.Event]:
         if stop.is_set():  # the first did not help, perhaps as nobody reads our output
             raise KeyboardInterrupt
         stop.set()
+        if os.isatty(2):
+            os.write(2, b"\r")  # so that the next line covers the echoed ^C
 
     on_main_thread = threading.current_thread() is threading.main_thread()
     before = {number: signal.signal(number, on_signal) for number in signals if on_main_thread}

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import click
 from rich.console import Console
 
-from kvevents.cli.inputs import Inputs, takes_inputs
+from kvevents.cli.inputs import Inputs, Number, takes_inputs
 from kvevents.cli.terminal import console, until_stopped
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ MAX_CATCH_UP_S = 10  # before a table is printed anyway
 @click.option(
     "--interval",
     "interval_s",
-    type=click.FloatRange(0.05, 3600),
+    type=Number(0.05, 3600),
     metavar="S",
     default=1,
     help="Seconds between updates.  [default: 1]",

@@ -81,7 +81,7 @@ class _GatewayWatch(Watch):
         remarks = []
         try:
             self._status = gateway_status(url, timeout_s=1) or self._status
-        except UnreachableError:
+        except KVEventsError:
             remarks.append("the gateway does not answer; these are its last figures")
         self._follow_engines()
         picture = super().picture()

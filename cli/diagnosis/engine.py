@@ -77,7 +77,7 @@ class Engine:
         if self._page.status == 200:
             return fail("events-off", self.url, "events are switched off", ENABLE_EVENTS)
         cause = "it names no event sockets: events are switched off, or it is an older vLLM"
-        fix = f"give its tcp:// endpoint, or a gateway's admin port; or {ENABLE_EVENTS}"
+        fix = f"if it publishes, give its tcp:// endpoint; else {ENABLE_EVENTS}"
         return fail("events-off", self.url, cause, fix)
 
     def _layout(self) -> Iterator[Finding]:

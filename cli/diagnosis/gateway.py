@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from kvevents.cli.admin import GatewayRank, GatewayStatus
 from kvevents.cli.diagnosis.findings import Finding, Level, fail, ok
-from kvevents.cli.diagnosis.wiring import Wiring
+from kvevents.cli.diagnosis.wiring import ENABLE_EVENTS, Wiring
 from kvevents.cli.inputs import rank_name
 from kvevents.keys import ClientKeys
 from kvevents.streams import State
@@ -34,8 +34,9 @@ def examine_gateway(url: str, status: GatewayStatus, keys: ClientKeys | None) ->
 def _state(rank: GatewayRank) -> Finding:
     name, ask_engine = rank_name(rank.engine, rank.rank), "run `kvevents doctor` on the engine"
     if rank.events is None:
-        cause = "events are switched off, so the gateway can only guess what is cached"
-        return fail("events-off", name, cause, ask_engine)
+        cause = "the engine names no event sockets, so the gateway can only guess what is cached"
+        fix = f"if it publishes, write --engine URL,events=PORT,replay=PORT; else {ENABLE_EVENTS}"
+        return fail("events-off", name, cause, fix)
     if rank.state == State.LIVE and not rank.reason:
         return ok("live", name, "the gateway's view is live and complete")
     if rank.state == State.CATCHING_UP:

@@ -29,8 +29,6 @@ class Study:
         rate: float | None = None,
         seed: int = 0,
     ) -> None:
-        for policy in policies:
-            make_policy(policy)  # a misspelt one fails before the others have run
         self.trace, self.setup, self.rate = trace, setup, rate or trace.rate
         self._policies, self._seed = policies, seed
         self._runs: dict[tuple[str, int, float | None], Summary] = {}

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import shutil
 import subprocess
@@ -13,6 +14,7 @@ from kvevents.publisher import ZmqEventPublisher
 from kvevents.web import fetch
 from tests.cli.commands import Running, http_server, pages, run, traffic
 from tests.engines import EngineProcess
+from tests.router.gateway.support import Stage
 from tests.stock import CLEARED, StockPublisher, store_document
 from tests.support import free_endpoint, free_port, wait_until
 from tests.wire.publishing import ANY_PORT, batch, peer, stored
@@ -237,3 +239,13 @@ def test_a_gateways_own_diagnoses_and_the_cause_of_a_broken_link_are_passed_on(e
         codes = diagnose(url)
     assert codes["fail"] == ["rank-unreachable", "ports-swapped", "wrong-tokens"]
     assert codes["note"] == ["cold-workload"]
+
+
+async def test_a_gateways_client_port_and_its_engine_without_sockets():
+    async with Stage() as stage:
+        served = await stage.gateway(await stage.engine(events=False))
+        assert await asyncio.to_thread(faults, f"{served.url}/v1") == ["client-port"]
+        top = await asyncio.to_thread(run, "top", served.url, status=1)
+        assert "give its admin port" in top.stderr
+        doctor = await asyncio.to_thread(run, "doctor", served.admin_url, status=1)
+        assert "--engine URL,events=PORT" in doctor.stdout

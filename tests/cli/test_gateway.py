@@ -29,6 +29,8 @@ def run(*arguments):
         (["--engine", "URL,URL"], "events=PORT"),
         (["--engine", "URL,events=PORT,replay=PORT"], "replay"),
         (["--engine", "URL", "--api-key", "secret\nkey"], "HTTP forbids"),
+        (["--engine", "URL", "--port", "65535"], "--admin-port"),
+        (["--engine", "URL", "--port", "PORT", "--admin-port", "PORT"], "of its own"),
         (["--engine", "URL", "--policy", "best"], "round-robin"),
     ],
 )
@@ -50,4 +52,6 @@ def test_a_taken_port_is_one_line():
     with socket.create_server(("127.0.0.1", port)):
         result = run("--engine", "URL", "--port", str(port))
     assert result.exit_code == 1
-    assert result.stderr.rstrip().endswith("choose another --port")
+    assert result.stderr.rstrip().endswith(
+        f":{port}: address already in use; choose another --port"
+    )

@@ -1,9 +1,11 @@
 import random
+import signal
 
 import pytest
+import zmq
 
 from kvevents.publisher import ZmqEventPublisher
-from tests.cli.commands import json_lines, run, traffic
+from tests.cli.commands import Running, json_lines, run, traffic
 from tests.stock import StockPublisher, removed, store_document
 from tests.support import free_endpoint, free_port
 from tests.wire.publishing import batch, stored
@@ -94,3 +96,11 @@ def test_check_tells_the_own_replay_from_another_ranks():
         check = "--check", engine.events, "--wait", 0.4, "--summary"
         assert "batches are the same" in run("replay", engine.replay, *check).stdout
         assert "has other bytes" in run("replay", other.replay, *check, status=1).stderr
+
+
+def test_one_signal_ends_a_check_that_is_listening():
+    with zmq.Context() as context, context.socket(zmq.XPUB) as live:
+        live.bind(endpoint := free_endpoint())
+        with Running("replay", free_endpoint(), "--check", endpoint, "--wait", 600) as command:
+            assert live.poll(30_000)  # it has subscribed
+            assert command.stop(signal.SIGTERM) == 0

@@ -178,7 +178,7 @@ def test_a_plot_is_drawn(path, tmp_path):
     [
         (["--block-size", 16], 1, "line 1: 8000 tokens"),
         (["--cache-tokens", 1000], 1, "raise --cache-tokens"),
-        (["--policy", "best"], 1, "no policy 'best'"),
+        (["--policy", "best"], 2, "no policy 'best'"),
         (["--rate", "nan"], 2, "not a number"),
         (["--plot", "plot.bmp"], 2, ".svg"),
     ],
