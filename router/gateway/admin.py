@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 class _EngineChange(msgspec.Struct, forbid_unknown_fields=True):
     url: str
-    role: Role = "serve"
+    role: Role | None = None
 
 
 class _Query(msgspec.Struct):
@@ -82,7 +82,11 @@ class Admin:
 
     async def _add(self, request: web.Request) -> web.Response:
         change = await _read(request, _EngineChange)
-        self._fleet.add(EngineAddress.parse(change.url, change.role))
+        address = EngineAddress.parse(change.url, change.role or "serve")
+        known = self._fleet.engines.get(address.url)
+        if known and change.role not in (None, known.address.role):
+            raise Refusal(409, f"{known.name} has the role {known.address.role}; DELETE it first")
+        self._fleet.add(address)
         return json_response({"engines": self.status()["engines"]}, 202)
 
     async def _retire(self, request: web.Request) -> web.Response:

@@ -32,6 +32,7 @@ class Engine:
         self.is_offered: bool | None = None  # what the router was last told
         self.routed_as: object = None  # what the routes were last built from
         self.in_flight = 0
+        self.num_unheard_polls = 0  # in a row, at which it was well but its events were cut off
         # Where it has reported cached tokens. There, older engines leave out a count of 0.
         self.paths_with_hits: set[str] = set()
         self.was_checked = asyncio.Event()

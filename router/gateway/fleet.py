@@ -1,6 +1,7 @@
 """The engines behind a gateway, kept in step with the router and the tokenizers."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Coroutine
 from typing import Any, Literal
@@ -16,7 +17,10 @@ from kvevents.router.gateway.settings import EngineAddress, Settings
 from kvevents.router.tokenizing import PromptTokenizer
 from kvevents.streams import State
 
+logger = logging.getLogger(__name__)
+
 _POLLS_PER_LOOKUP = 2
+_POLLS_TO_CONNECT = 3
 _MAX_CONNECTING_S = 2
 
 
@@ -89,6 +93,20 @@ class Fleet:
             if not is_connecting and State.CATCHING_UP not in states:
                 return
             await asyncio.sleep(0.01)
+
+    def warn_of_unheard(self) -> None:
+        """Call it every poll. A firewall would otherwise cost every hit, and show nowhere."""
+        unheard = {r.engine: r for r in self._router.status() if r.state is State.UNREACHABLE}
+        for name, engine in self.engines.items():
+            is_unheard = engine.is_available and name in unheard
+            engine.num_unheard_polls = engine.num_unheard_polls + 1 if is_unheard else 0
+            if engine.num_unheard_polls == _POLLS_TO_CONNECT:
+                logger.warning(
+                    "%s is well, but its events do not arrive (%s); run `kvevents doctor %s`",
+                    name,
+                    unheard[name].reason,
+                    name,
+                )
 
     async def close(self) -> None:
         tasks = [*self._watchers.values(), *self._preparing]

@@ -127,6 +127,7 @@ class Gateway:
         while True:
             await asyncio.sleep(self.settings.poll_interval_s)
             self._ledger.diagnoses()
+            self.fleet.warn_of_unheard()
             self._ledger.keep_only(set(self.fleet.engines))
 
     async def _drain(self, site: web.TCPSite) -> None:

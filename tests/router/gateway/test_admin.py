@@ -1,3 +1,4 @@
+import asyncio
 import socket
 
 import pytest
@@ -144,6 +145,7 @@ async def test_bad_admin_requests_are_refused(stage):
     for path, body, status in [
         ("/engines", {"url": "gpu-1:8000"}, 400),
         ("/engines", {"url": engine.url, "role": "boss"}, 400),
+        ("/engines", {"url": engine.url, "role": "prefill"}, 409),
         ("/engines/drain", {"url": f"{engine.url}/other"}, 404),
         ("/query", {"token_ids": ["x"]}, 400),
         ("/query", {}, 400),
@@ -216,3 +218,12 @@ sglang:max_total_num_tokens{dp_rank="2",tp_rank="0"} 500.0
     assert parse_loads(older) == {0: Load(0, 80)}
     assert parse_loads(sglang) == {2: Load(5, 500)}
     assert parse_loads(b"<html>") == {}
+
+
+async def test_events_that_do_not_arrive_are_logged_once(stage, caplog):
+    heard, unheard = await stage.engines(2)
+    served = await stage.gateway(heard, unheard)
+    await asyncio.to_thread(unheard.publishers[0].shutdown)
+    await eventually(lambda: served.gateway.fleet.engines[unheard.url].num_unheard_polls > 6)
+    [warning] = [line for line in caplog.messages if "do not arrive" in line]
+    assert warning.endswith(f"`kvevents doctor {unheard.url}`")
