@@ -129,6 +129,9 @@ def _examine_url(
             yield from examine_gateway(url, status, inputs.keys)
             ready = [engine.url for engine in status.engines if engine.state == "ready"]
             engines = [Engine(url, inputs) for url in ready[:1] if probe]
+            for engine in engines:  # The gateway may have been told sockets that it does not name.
+                told = [rank for rank in status.ranks if rank.engine == engine.url and rank.events]
+                engine.sources = engine.sources or [rank.source(inputs.keys) for rank in told]
     except UnreachableError as error:
         fix = "check that it runs there; for an event port, write tcp://HOST:PORT"
         yield fail("nothing-listening", url, f"no HTTP answer: {error.__cause__ or error}", fix)

@@ -80,8 +80,12 @@ class Probe:
             replay = {source.rank: source.replay} if source.replay else None
             router.add_engine("probed", events=events, replay=replay, keys=source.keys)
             subscriber.add_engine(events, keys=source.keys, from_seq=None)
-            _wait(lambda: router.status()[0].state in (State.LIVE, State.PARTIAL), JOIN_S)
             _wait(lambda: subscriber.status()[0].connected, SETTLE_S)
+            if not subscriber.status()[0].connected:
+                raise KVEventsError(
+                    f"cannot read {source.events} from here; open the port, or pass --keys"
+                )
+            _wait(lambda: router.status()[0].state in (State.LIVE, State.PARTIAL), JOIN_S)
             first = self._send()
             routed = self._routed_tokens() or first.served
             if routed is None:

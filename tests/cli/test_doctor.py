@@ -249,3 +249,21 @@ async def test_a_gateways_client_port_and_its_engine_without_sockets():
         assert "give its admin port" in top.stderr
         doctor = await asyncio.to_thread(run, "doctor", served.admin_url, status=1)
         assert "--engine URL,events=PORT" in doctor.stdout
+
+
+def test_a_probe_uses_the_sockets_that_only_the_gateway_knows():
+    def older(path, body):
+        answer = fetch(real.url + path, post=body)
+        return answer.body if answer.status == 200 and path != "/kv_event_sources" else None
+
+    with EngineProcess() as real, http_server(older) as url:
+        found = fetch(f"{real.url}/kv_event_sources").json(dict)["0"]
+        rank = {"engine": url, "rank": 0, "state": "live", "events": found["endpoint"]}
+        with pages({"/status": {"ranks": [rank], "engines": [{"url": url}]}}) as admin_url:
+            assert "hits" in diagnose(admin_url, "--probe")["ok"]
+
+
+def test_a_probe_does_not_blame_the_engine_for_a_socket_that_it_cannot_read():
+    with advertising((free_endpoint(), None), **{"/v1/models": {"data": [{"id": "m"}]}}) as url:
+        result = run("doctor", url, "--probe", "--wait", 0.1, status=1)
+    assert "open the port, or pass --keys" in result.stdout
