@@ -70,6 +70,8 @@ def relay(
             return Listener()
         if source.rank not in ranks:
             ranks[source.rank] = _RelayedRank(source, open_publisher)
+        elif source.bind and not ranks[source.rank].has_relayed:  # the first to dial in
+            ranks[source.rank].source = source
         elif source.engine != ranks[source.rank].source.engine:
             note(f"ignoring {source.engine}: a relay serves one engine")
             return Forwarder(source, lambda item: None)
@@ -94,7 +96,7 @@ class _RelayedRank(Listener):
     ) -> None:
         self.source = source
         self._open_publisher = open_publisher
-        self._has_relayed = False
+        self.has_relayed = False
 
     @cached_property
     def publisher(self) -> ZmqEventPublisher:
@@ -106,16 +108,16 @@ class _RelayedRank(Listener):
             return False
         self.publisher.set_topic(topic)
         self.publisher.publish_payload(payload)
-        self._has_relayed = True
+        self.has_relayed = True
         return True
 
     def on_notice(self, kind: NoticeKind, detail: str) -> None:
         if kind not in (NoticeKind.LOST, NoticeKind.RESTART):
             return
         note(f"{rank_name(self.source.engine, self.source.rank)}: {kind}: {detail}")
-        if self._has_relayed:
+        if self.has_relayed:
             self.publisher.publish(KVEventBatch(time.time(), [AllBlocksCleared()]))
-            self._has_relayed = False
+            self.has_relayed = False
 
     def on_state(self, state: State) -> None:
         if state is State.UNREACHABLE:

@@ -1,11 +1,15 @@
 import signal
 
+import pytest
+
 from kvevents.keys import ClientKeys
+from kvevents.publisher import ZmqEventPublisher
 from kvevents.router import Router
 from kvevents.streams import State
-from tests.cli.commands import Running, pages, run
+from tests.cli.commands import Running, pages, run, traffic
 from tests.stock import StockPublisher, document, remove_document, store_document
 from tests.support import free_endpoint, wait_until
+from tests.wire.publishing import batch, stored
 
 
 def test_a_late_router_gets_a_stock_engines_whole_cache_and_sees_it_die_and_restart(tmp_path):
@@ -56,3 +60,17 @@ def test_keygen_adds_clients_and_replaces_nothing(tmp_path):
     assert "cannot name a key" in run("keygen", tmp_path, "--client", "../x", status=1).stderr
     run("keygen", tmp_path, "--client", "second")
     assert ClientKeys.load(tmp_path / "second.key_secret") != ClientKeys.load(tmp_path)
+
+
+@pytest.mark.parametrize("topic", ["", "kv@pod-1@model"])
+def test_an_engine_that_connects_is_relayed_whatever_its_topic(topic):
+    source, events, replay = free_endpoint(), free_endpoint(), free_endpoint()
+    serve = "--serve-events", events, "--serve-replay", replay
+    with (
+        Running("relay", source, "--bind", *serve) as relay,
+        ZmqEventPublisher(0, source, topic=topic, bind=False) as engine,
+        traffic(lambda: engine.publish(batch(stored([1])))),
+        Running("subscribe", events, "--replay", replay, "--json") as consumer,
+    ):
+        consumer.expect("BlockStored", "stdout")
+        assert "moved" not in relay.read("stderr")
