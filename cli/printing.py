@@ -13,7 +13,7 @@ import click
 import msgspec
 
 from kvevents.cli.inputs import Command, with_options
-from kvevents.cli.selection import EVENT_TYPES, Selection, hex_hash
+from kvevents.cli.selection import EVENT_TYPES, Selection, short_hash
 from kvevents.cli.terminal import console, counted, note, printable
 from kvevents.events import (
     AllBlocksCleared,
@@ -179,7 +179,7 @@ class LinePrinter(Printer):
         parent = event.parent_block_hash
         detail = _blocks(event.block_hashes)
         if event.token_ids:
-            detail += f" after {hex_hash(parent)[:6]}" if parent is not None else " at start"
+            detail += f" after {short_hash(parent)}" if parent is not None else " at start"
             if len(event.token_ids) != event.block_size * len(event.block_hashes):
                 detail += f", within {counted(len(event.token_ids), 'token')}"
             elif event.block_size != self._block_size:  # said once, so that lines fit 80 columns
@@ -210,7 +210,7 @@ def _place_of_removal(event: Event) -> str | None:
 
 def _blocks(hashes: list[BlockHash]) -> str:
     ends = hashes if len(hashes) <= 2 else [hashes[0], hashes[-1]]
-    names = (".." if len(hashes) > 2 else ",").join(hex_hash(h)[:6] for h in ends)
+    names = (".." if len(hashes) > 2 else ",").join(short_hash(h) for h in ends)
     return f"{counted(len(hashes), 'block')} {names}".rstrip()
 
 

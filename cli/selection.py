@@ -16,6 +16,12 @@ def hex_hash(block_hash: BlockHash) -> str:
     return f"{block_hash % 2**64:016x}" if isinstance(block_hash, int) else block_hash[-8:].hex()
 
 
+def short_hash(block_hash: BlockHash) -> str:
+    """What `--block` takes back. Small numbers would all begin with the same zeros."""
+    is_small = isinstance(block_hash, int) and abs(block_hash) < 2**48
+    return str(block_hash) if is_small else hex_hash(block_hash)[:6]
+
+
 @dataclass
 class Selection:
     ranks: tuple[int, ...]

@@ -210,3 +210,10 @@ def test_subscribe_starts_without_the_heavy_libraries():
     check = "import sys, kvevents.cli.subscribe; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", check], text=True).split()
     assert not {"numpy", "numba", "aiohttp", "rich"} & set(loaded)
+
+
+def test_small_hashes_are_told_apart_and_can_be_followed(engine):
+    engine.publish(stored([7], [1, 2]), stored([300], [3, 4], parent=7))
+    arguments = "subscribe", engine.events, "--replay", engine.replay, "--count", 1
+    [line] = run(*arguments, "--block", 300).stdout.splitlines()
+    assert "1 block 300 after 7" in line
