@@ -228,6 +228,17 @@ class Sequencer:
             self._patience_s = min(MAX_PATIENCE_S, max(MIN_PATIENCE_S, 2 * (now - round_.asked_at)))
         self._lost_to_outage = False
 
+    def _note_silence(self, now: float) -> None:
+        """A first silence may be one dead connection or one lost answer, so ask again at once."""
+        is_first, self._is_silent, self._behind = not self._is_silent, True, False
+        self._patience_s = min(MAX_PATIENCE_S, 2 * self._patience_s)
+        if is_first:
+            self._start_round(now, REPLY_GAP_S if self._held else None)
+        elif self._held:
+            self._replay_works = False
+        if self.last_seq is None and not self._held:
+            self._loss = f"{_SILENT}, so earlier batches are unknown"
+
     def _end_round(self, round_: _Round, now: float, marked: bool) -> None:
         self._round = None
         self._sleep(now + PROBE_EVERY_S)
@@ -235,11 +246,7 @@ class Sequencer:
         if advanced:
             self._tries = 0
         if round_.last_reply is None and not marked:
-            self._is_silent, self._behind = True, False
-            self._replay_works &= not self._held
-            self._patience_s = min(MAX_PATIENCE_S, 2 * self._patience_s)
-            if self.last_seq is None and not self._held:
-                self._loss = f"{_SILENT}, so earlier batches are unknown"
+            self._note_silence(now)
         elif round_.last_reply is None and self.last_seq is not None and not advanced:
             if self._count_try():
                 self._restart("replay no longer reaches the last batch", now)
@@ -248,18 +255,19 @@ class Sequencer:
         elif self._held:
             if not advanced and self._count_try():
                 self._give_up_gap("replay does not send them")
-        elif advanced and not marked:
-            self._start_round(now)  # the tail may have been dropped along with the marker
+        elif advanced and (not marked or (self._behind and self.counters.replay_holes)):
+            self._start_round(now)  # the tail may have been dropped too
         else:
             self._behind, self._tries = False, 0
             if self.last_seq is None:
                 self._loss = ""
 
-    def _start_round(self, now: float) -> None:
+    def _start_round(self, now: float, patience_s: float | None = None) -> None:
         if self._ask is None or self._joins_live or not self.connected:
             return
         start = self._next_seq if self.last_seq is None else self.last_seq
-        patience_s = MIN_PATIENCE_S if self._is_silent and self._held else self._patience_s
+        if patience_s is None:
+            patience_s = MIN_PATIENCE_S if self._is_silent and self._held else self._patience_s
         self._round = _Round(start, self._next_seq, now, now + patience_s)
         self.counters.replay_requests += 1
         self._ask(start)

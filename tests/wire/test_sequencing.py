@@ -8,6 +8,7 @@ from collections import Counter, OrderedDict, deque
 import msgspec
 import pytest
 
+from kvevents import sequencing
 from kvevents.sequencing import Sequencer
 from kvevents.streams import Listener, NoticeKind, State
 from tests.router.views import OneRank
@@ -21,7 +22,7 @@ class World(Listener):
 
     def __init__(self, seed, buffer_steps, has_replay=True, drop_rate=0.15):
         self.rng, self.now, self.rank = random.Random(seed), 0.0, OneRank()
-        self.buffer_steps, self.drop_rate = buffer_steps, drop_rate
+        self.buffer_steps, self.drop_rate, self.clear_rate = buffer_steps, drop_rate, 0.02
         self.sequencer = Sequencer(self, self.ask if has_replay else None, rebuild=True)
         self.agenda, self.order = [], itertools.count()
         self.connection = self.request = 0  # messages of earlier ones are lost
@@ -46,7 +47,7 @@ class World(Listener):
     def step_engine(self, reliable=False):
         number = self.rng.choice([n for n in DOCUMENTS if n not in self.cache])
         events = [store_document(number)]
-        if self.rng.random() < 0.02:
+        if self.rng.random() < self.clear_rate:
             self.cache.clear()
             events.insert(0, CLEARED)
         elif len(self.cache) == 5:
@@ -156,6 +157,48 @@ def test_a_history_that_is_slow_to_begin_is_waited_for_in_the_end():
     assert (world.sequencer.state, world.delivered) == (State.LIVE, list(range(100)))
 
 
+def test_one_unanswered_request_is_repeated_at_once():
+    world = World(0, 10_000, drop_rate=0)
+    world.step_engine()
+    world.replay_is_up = False
+    world.set_link(True)
+    world.run(1)
+    world.replay_is_up = True
+    world.run(0.5)
+    assert (world.sequencer.state, world.delivered) == (State.LIVE, [0])
+
+
+@pytest.mark.parametrize("replay_returns", [True, False])
+def test_a_gap_is_given_up_only_after_a_second_silence(replay_returns):
+    world = World(0, 10_000, drop_rate=0)
+    world.set_link(True)
+    world.step_engine()
+    world.run(0.2)
+    world.replay_is_up, world.drop_rate = False, 1
+    world.step_engine()
+    world.drop_rate = 0
+    world.step_engine()
+    world.run(1)
+    world.replay_is_up = replay_returns
+    world.run(0.8)
+    expected = (State.LIVE, [0, 1, 2]) if replay_returns else (State.PARTIAL, [2])
+    assert (world.sequencer.state, world.delivered) == expected
+
+
+def test_a_server_that_drops_replies_is_asked_for_the_tail_before_the_view_is_live():
+    world, asked = World(0, 10_000), []
+    for _ in range(4):
+        world.step_engine()
+    sequencer = Sequencer(world, asked.append)
+    sequencer.on_connect(0)
+    for answer in (0, 2), (0, 1), (2, 3), (3,):
+        assert sequencer.state is State.CATCHING_UP
+        for seq in answer:
+            sequencer.on_reply(seq, b"", world.buffer[seq][1], 0)
+        sequencer.on_end_marker(0)
+    assert (sequencer.state, asked) == (State.LIVE, [0, 0, 2, 3])
+
+
 def test_without_replay_the_next_batch_leaves_no_phantom():
     for seed in range(60):
         world = World(seed, 1, has_replay=False)
@@ -170,9 +213,11 @@ def test_without_replay_the_next_batch_leaves_no_phantom():
         assert (world.sequencer.state, world.view()) == (State.LIVE, set(world.cache)), seed
 
 
-def test_each_batch_arrives_once_and_in_order_while_replay_has_it():
+def test_each_batch_arrives_once_and_in_order_while_replay_has_it(monkeypatch):
+    monkeypatch.setattr(sequencing, "MAX_PATIENCE_S", 3600)  # or a long outage gives up a gap
     for seed in range(60):
         world = World(seed, 10_000, drop_rate=0.03)
+        world.clear_rate = 0  # after a dropped reply, a clear passes for a snapshot
         world.storm(restarts=False, outages=False)
         world.calm()
         world.run(3)
