@@ -8,6 +8,7 @@ from typing import Any
 import zmq
 
 from kvevents.errors import KVEventsError
+from kvevents.settings import check_kind
 
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5557"
 MAX_PORT = 65_535
@@ -23,6 +24,7 @@ class EndpointError(KVEventsError, ValueError):
 
 def split_tcp(endpoint: str) -> tuple[str, int] | None:
     """The host and port of a tcp endpoint; None for ipc and inproc. Raises on anything else."""
+    check_kind("an endpoint", endpoint, str)
     if _NAMED.fullmatch(endpoint):
         return None
     if not (match := _TCP.fullmatch(endpoint)):

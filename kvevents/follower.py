@@ -11,8 +11,10 @@ from typing import Self
 from kvevents.discovery import discover, url_host
 from kvevents.endpoints import EndpointError
 from kvevents.errors import KVEventsError
+from kvevents.forking import refuse_after_fork
 from kvevents.keys import ClientKeys
 from kvevents.links import RankLink, Reading, SharedLink
+from kvevents.settings import check_kind, check_whole
 from kvevents.sockets import Reactor
 from kvevents.sources import Endpoints, Source, rank_sources
 from kvevents.streams import Listener, State, StreamStatus
@@ -37,6 +39,7 @@ class _Engine:
     placeholders: list[Source] = field(default_factory=list)  # its ranks, while none is found
     links: dict[Source, RankLink | SharedLink] = field(default_factory=dict)
     error: str = ""  # of the last search
+    may_have_moved: bool = True  # no search has succeeded since a rank was last unreachable
     searching: bool = False
     search_at: float = 0.0
 
@@ -49,6 +52,7 @@ class Follower:
         self._reactor = Reactor()
         self._engines: dict[str, _Engine] = {}
         self._lock = threading.RLock()
+        refuse_after_fork(self, "_lock")
         self._tick_at = 0.0
         self._closed = False
 
@@ -72,9 +76,12 @@ class Follower:
         `listen` is called for each stream. Until a URL has yielded sockets, the engine counts as
         `dp_size` ranks without any.
         """
+        check_whole("from_seq", from_seq or 0, 0)
         sources = rank_sources(name, events, replay, dp_size, topic=topic, bind=bind, keys=keys)
         engine = _Engine(Reading(listen, from_seq, self._rebuild))
         if url is not None:
+            check_kind("url", url, str)
+            check_kind("api_key", api_key or "", str)
             url_host(url)
             if events is not None or replay is not None or bind:
                 raise EndpointError("give either the engine's URL or its endpoints, not both")
@@ -137,9 +144,12 @@ class Follower:
     def _tick(self, engine: _Engine, now: float) -> None:
         for link in engine.links.values():
             link.tick(now)
-        if engine.find is None or engine.searching or now < engine.search_at:
+        if engine.find is None:
             return
+        # A restarted engine opens its sockets long before its HTTP server can name them all.
         if not all(link.connected and link.source.events for link in engine.links.values()):
+            engine.may_have_moved = True
+        if engine.may_have_moved and not engine.searching and now >= engine.search_at:
             engine.searching = True
             threading.Thread(target=self._search, args=(engine, engine.find), daemon=True).start()
 
@@ -150,7 +160,7 @@ class Follower:
             with self._lock:
                 if any(engine is other for other in self._engines.values()):
                     self._relink(engine, sources or engine.placeholders)
-                engine.error = ""
+                engine.error, engine.may_have_moved = "", False
             pause_s = LOOK_AGAIN_S if sources else LOOK_FOR_EVENTS_S
         except KVEventsError as error:
             engine.error = str(error)

@@ -1,6 +1,7 @@
 """Publishers, one for each data-parallel rank. Their interface is that of vLLM 0.32."""
 
 import dataclasses
+import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -23,6 +24,7 @@ from kvevents.endpoints import (
 )
 from kvevents.errors import KVEventsError
 from kvevents.events import KVEventBatch, as_array
+from kvevents.forking import is_inherited, refuse_after_fork
 from kvevents.history import History
 from kvevents.keys import ServerKeys
 from kvevents.replay_server import STALL_TIMEOUT_S, ReplayServer
@@ -152,6 +154,7 @@ class ZmqEventPublisher(EventPublisher):
         self._array_events = array_events
         self._encode = msgspec.msgpack.Encoder().encode
         self._lock = threading.Lock()
+        refuse_after_fork(self, "_lock")
         self._next_seq = 0
         self._history = None
         if replay_endpoint is not None:
@@ -207,14 +210,17 @@ class ZmqEventPublisher(EventPublisher):
             if self._send is None and not self._is_shut_down:
                 live = self._open_sockets(resources)
                 # Also flushes a publisher that is still open when the interpreter exits.
-                self._close_sockets = weakref.finalize(self, resources.pop_all().close)
+                self._close_sockets = weakref.finalize(
+                    self, _close, resources.pop_all(), os.getpid()
+                )
                 # The compiled method: pyzmq's Python wrapper would double the cost of a frame.
                 self._send = super(zmq.Socket, live).send
 
     def shutdown(self) -> None:
         """Give subscribers up to `FLUSH_TIMEOUT_S` to take what is pending, and free the ports."""
         self._is_shut_down = True
-        self.suspend()
+        if not is_inherited(self._lock):
+            self.suspend()
 
     def get_publisher_config(self) -> KVEventsConfig:
         """Leaves out the keys, since engines serve this over HTTP."""
@@ -256,6 +262,11 @@ class ZmqEventPublisher(EventPublisher):
             resources.callback(ReplayServer(replay, self._history).close)
         self.endpoint = (bind_socket if config.bind else connect_socket)(live, self.endpoint)
         return live
+
+
+def _close(resources: ExitStack, owner_pid: int) -> None:
+    if os.getpid() == owner_pid:  # a forked child that exits runs its parent's finalizers
+        resources.close()
 
 
 def _uses_inproc(config: KVEventsConfig) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from kvevents.endpoints import EndpointError, check_ranges, offset_endpoint, validate_endpoint
 from kvevents.keys import ClientKeys
+from kvevents.settings import check_kind, check_whole
 
 MAX_RANKS = 4096  # of one engine, or behind one bound socket
 
@@ -34,8 +35,12 @@ def rank_sources(
     keys: ClientKeys | None = None,
 ) -> list[Source]:
     """One source for each rank of an engine. Raises `EndpointError` on an impossible layout."""
-    if dp_size is not None and not 1 <= dp_size <= MAX_RANKS:
-        raise EndpointError(f"dp_size is {dp_size}; it must be from 1 to {MAX_RANKS}")
+    check_kind("an engine's name", engine, str)
+    check_kind("topic", topic, str)
+    if keys is not None:
+        check_kind("keys", keys, ClientKeys)
+    if dp_size is not None and dp_size not in range(1, MAX_RANKS + 1):
+        raise EndpointError(f"dp_size is {dp_size!r}; it must be from 1 to {MAX_RANKS}")
     if isinstance(events, str) and isinstance(replay, str):
         check_ranges(events, replay, dp_size or 1)
     live = _by_rank(events, range(dp_size or 1))
@@ -55,5 +60,9 @@ def _by_rank(endpoints: Endpoints | None, ranks: Sequence[int]) -> dict[int, str
         return {}
     if isinstance(endpoints, str):
         return {rank: offset_endpoint(endpoints, rank) for rank in ranks}
-    listed = endpoints.items() if isinstance(endpoints, Mapping) else enumerate(endpoints)
-    return {rank: validate_endpoint(endpoint) for rank, endpoint in listed}
+    if not isinstance(endpoints, Mapping | Sequence) or len(endpoints) > MAX_RANKS:
+        raise EndpointError(f"give one endpoint, or a list or dict of up to {MAX_RANKS} of them")
+    listed = endpoints if isinstance(endpoints, Mapping) else dict(enumerate(endpoints))
+    for rank in listed:
+        check_whole("a rank", rank, 0)
+    return {rank: validate_endpoint(endpoint) for rank, endpoint in listed.items()}

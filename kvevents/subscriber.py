@@ -13,6 +13,7 @@ import msgspec
 from kvevents.codec import decode_batch, read_envelope
 from kvevents.events import KVEventBatch
 from kvevents.follower import TICK_S, Follower, PollingThread
+from kvevents.forking import is_inherited, refuse_after_fork
 from kvevents.keys import ClientKeys
 from kvevents.sources import Endpoints, Source
 from kvevents.streams import Listener, NoticeKind, StreamStatus
@@ -96,8 +97,9 @@ class Subscriber:
         self._items: deque[Item] = deque()
         self._queued_bytes = 0
         self._changed = threading.Condition()
+        refuse_after_fork(self, "_changed")
         self._wakers: set[Callable[[], object]] = set()
-        self._last_sources: dict[tuple[str, int], Source] = {}
+        self._last_sources: dict[str, dict[int, Source]] = {}  # by engine and rank
         self._closed = False
         self._follower = Follower()
         self._thread = PollingThread(self._step, "kvevents-subscriber")
@@ -143,7 +145,12 @@ class Subscriber:
         )
 
     def remove_engine(self, name: str) -> None:
+        """Its items that have not been read yet go with it."""
         self._follower.remove_engine(name)
+        with self._changed:
+            self._items = deque(item for item in self._items if item.source.engine != name)
+            self._queued_bytes = sum(map(_size, self._items))
+            self._last_sources.pop(name, None)
 
     def status(self) -> list[StreamStatus]:
         return self._follower.status()
@@ -159,6 +166,8 @@ class Subscriber:
             return item
 
     def close(self) -> None:
+        if is_inherited(self._changed):
+            return
         self._thread.stop()
         self._follower.close()
         self._closed = True
@@ -206,11 +215,11 @@ class Subscriber:
     def _listen(self, source: Source) -> Listener:
         if source.events is None and source.replay is None:
             return Listener()
-        earlier = self._last_sources.get((source.engine, source.rank))
         if not source.bind:
-            self._last_sources[source.engine, source.rank] = source
-        if earlier is not None and earlier != source:
-            self._put(Notice(source, NoticeKind.RESTART, "its sockets have moved"))
+            ranks = self._last_sources.setdefault(source.engine, {})
+            if ranks.get(source.rank, source) != source:
+                self._put(Notice(source, NoticeKind.RESTART, "its sockets have moved"))
+            ranks[source.rank] = source
         return Forwarder(source, self._put)
 
     def _put(self, item: Item) -> None:

@@ -88,7 +88,8 @@ class Fleet:
         if not ranks:
             whose = "the router has no engine" if model is None else f"no engine serves {model!r}"
             raise NoRankError(f"{whose}; add one")
-        ranks = [r for r in ranks if r.key not in exclude and r.engine not in exclude]
+        excluded = {exclude} if isinstance(exclude, str) else set(exclude or ())
+        ranks = [r for r in ranks if r.key not in excluded and r.engine not in excluded]
         ranks = [r for r in ranks if self.is_available(r.engine)]
         if not ranks:
             raise NoRankError("every rank is unavailable or excluded")

@@ -7,6 +7,7 @@ from time import monotonic
 from typing import NamedTuple, Self
 
 from kvevents.follower import TICK_S, Follower, PollingThread
+from kvevents.forking import is_inherited, refuse_after_fork
 from kvevents.keys import ClientKeys
 from kvevents.router.booking import Booking
 from kvevents.router.errors import NoRankError
@@ -19,6 +20,7 @@ from kvevents.router.placer import Placer
 from kvevents.router.policy import Policy, make_policy
 from kvevents.router.pool import survey
 from kvevents.router.status import RankStatus, describe
+from kvevents.settings import check_kind, check_seconds, check_whole
 from kvevents.sources import Endpoints
 
 _TIDY_EVERY_S = 2.0
@@ -51,7 +53,11 @@ class Router:
         booking_ttl_s: float = 900,
         max_blocks_per_rank: int = MAX_BLOCKS_PER_RANK,
     ) -> None:
+        check_seconds("max_wait_s", max_wait_s or 0)
+        check_seconds("booking_ttl_s", booking_ttl_s)
+        check_whole("max_blocks_per_rank", max_blocks_per_rank, 1)
         self._lock = threading.Lock()
+        refuse_after_fork(self, "_lock")
         self._fleet = Fleet(max_blocks_per_rank, self._lock)
         self._placer = Placer(self._fleet, make_policy(policy), max_wait_s)
         self._desk = Desk(self._placer, self._lock)
@@ -79,6 +85,7 @@ class Router:
         `events` and `replay` are rank 0's endpoints, or one for each rank. With `url` they are
         found in the background, and again after a restart. With neither, prefixes are guessed.
         """
+        check_kind("model", model or "", str)
         self._follower.add_engine(
             name,
             lambda source: Feed(source, model, self._fleet, self._lock),
@@ -114,9 +121,9 @@ class Router:
             if (known := self._fleet.ranks.get((name, rank))) is None:
                 return
             if num_requests is not None:
-                known.books.num_foreign = max(0, num_requests - known.books.num_requests)
+                known.books.num_foreign = max(0, int(num_requests) - known.books.num_requests)
             if capacity_tokens is not None:
-                known.books.capacity_tokens = capacity_tokens
+                known.books.capacity_tokens = max(0, int(capacity_tokens))
 
     def match(
         self,
@@ -226,6 +233,8 @@ class Router:
             ]
 
     def close(self) -> None:
+        if is_inherited(self._lock):
+            return
         self._thread.stop()
         self._follower.close()
         with self._lock:

@@ -320,6 +320,8 @@ def test_pools_of_different_models_are_kept_apart(router):
         ({"events": "tcp://[::1]:5557", "replay": "tcp://[::1]:5558", "dp_size": 2}, "overlap"),
         ({"events": ["ipc://a", "ipc://b"], "dp_size": 3}, "2 endpoints are listed"),
         ({"dp_size": 0}, "from 1 to"),
+        ({"dp_size": "2"}, "from 1 to"),
+        ({"events": 5557}, "give one endpoint"),
         ({"url": "127.0.0.1:8000"}, "write http://"),
         ({"url": "http://127.0.0.1:1", "events": "ipc://a"}, "not both"),
     ],

@@ -92,3 +92,18 @@ def test_sockets_are_found_again_after_a_restart_on_other_ports(server):
         placement.release()
         kinds = [getattr(item, "kind", None) for item in iter(lambda: subscriber.get(0), None)]
         assert NoticeKind.RESTART in kinds
+
+
+def test_ranks_are_found_that_a_restarted_engine_names_only_after_its_sockets_are_up(server):
+    events = [f"tcp://127.0.0.2:{free_port()}" for _ in range(2)]
+    server.pages["/kv_event_sources"] = {"0": {"endpoint": events[0]}}
+    with Router() as router:
+        with StockPublisher(events[0]):
+            router.add_engine("a", url=server.url)
+            wait_until(lambda: router.status()[0].connected)
+            server.pages["/kv_event_sources"] = ["starting"]
+        wait_until(lambda: not router.status()[0].connected)
+        with StockPublisher(events[0]):
+            wait_until(lambda: router.status()[0].connected)
+            server.pages["/kv_event_sources"] = {r: {"endpoint": events[r]} for r in (0, 1)}
+            wait_until(lambda: len(router.status()) == 2)
