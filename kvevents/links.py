@@ -44,6 +44,8 @@ class RankLink:
         self._sequencer = Sequencer(self._listener, ask, reading.from_seq, reading.rebuild)
         if source.events is None or source.events.startswith("inproc"):
             self._sequencer.on_connect(now)  # no handshake will be reported
+        else:
+            self._rest_replay()
 
     @property
     def connected(self) -> bool:
@@ -72,6 +74,11 @@ class RankLink:
             if sock is not None:
                 sock.close()
 
+    def _rest_replay(self) -> None:
+        """Nothing is asked while the live socket is down, so the other need not dial too."""
+        if self._replay is not None:
+            self._replay.close()
+
     def _on_message(self, frames: list[bytes], now: float) -> None:
         if (seq := _sequence_number(frames)) is None:
             self._sequencer.counters.garbage += 1
@@ -89,6 +96,7 @@ class RankLink:
 
     def _on_disconnect(self, descriptor: int, now: float) -> None:
         self._sequencer.on_disconnect(now)
+        self._rest_replay()
 
 
 @dataclass

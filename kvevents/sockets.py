@@ -18,7 +18,9 @@ from kvevents.sources import Source
 
 HEARTBEAT_EVERY_MS, HEARTBEAT_TIMEOUT_MS = 1000, 3000
 MAX_WAITING = 10_000  # messages; a whole replay buffer, as vLLM drops what a reader leaves waiting
-REDIAL_AFTER_S = 0.1
+REDIAL_AFTER_S, MAX_REDIAL_AFTER_S = 0.1, 1.0
+REDIALS_PER_S = 500  # over all ranks, so that a dead fleet costs little
+REUSE_WITHIN_S = 2.0  # a NAT or firewall drops an idle connection without a word
 END_OF_REPLAY = b"\xff" * 8
 _REST_S = 0.001  # waking costs more than a small batch does, so let a few gather
 _NEVER_MS = 2**30
@@ -46,6 +48,7 @@ class Reactor:
         # ZeroMQ's descriptors signal only changes, so a socket stays here until it is empty.
         self._unread: dict[Socket, None] = {}
         self._was_busy = False
+        self.unreachable: set[Socket] = set()
 
     def open(self, kind: int, source: Source, endpoint: str) -> Socket:
         # An inproc endpoint exists only within its publisher's context.
@@ -70,6 +73,7 @@ class Reactor:
         if self._handlers.pop(sock, None) is not None:
             self._selector.unregister(sock.fileno())
         self._unread.pop(sock, None)
+        self.unreachable.discard(sock)
         sock.close(linger=0)
 
     def wait(self, timeout_s: float) -> list[Socket]:
@@ -159,10 +163,13 @@ class LiveSocket:
         event = int.from_bytes(frames[0][:2], sys.byteorder)
         if event == zmq.EVENT_HANDSHAKE_SUCCEEDED:
             self.refused, self._is_greeted, self._redial_at = False, True, None
+            self._reactor.unreachable.discard(self._sock)
             self._on_connect(now)
             return
         if not self._binds:
-            self._redial_at = now + REDIAL_AFTER_S
+            self._reactor.unreachable.add(self._sock)
+            pause_s = max(REDIAL_AFTER_S, len(self._reactor.unreachable) / REDIALS_PER_S)
+            self._redial_at = now + min(pause_s, MAX_REDIAL_AFTER_S)
         if event == zmq.EVENT_DISCONNECTED:
             self.refused, self._is_greeted = not self._is_greeted, False
             # What the old connection brought must not pass for proof of a new one.
@@ -175,7 +182,7 @@ class LiveSocket:
 
 
 class ReplaySocket:
-    """Asks for replays. A socket is used again only if its last answer was read to the end."""
+    """Asks for replays. A socket is used again only soon after an answer was read to its end."""
 
     def __init__(
         self,
@@ -190,19 +197,21 @@ class ReplaySocket:
         self._on_reply, self._on_end_marker = on_reply, on_end_marker
         self._topic = source.topic.encode()
         self._sock = self._open()
-        self._answer_pending = False
+        self._reusable_until = time.monotonic() + REUSE_WITHIN_S
 
     def ask(self, seq: int) -> None:
-        if self._answer_pending:
+        if time.monotonic() > self._reusable_until:
             self.close()
             self._sock = self._open()
-        self._answer_pending = True
+        self._reusable_until = 0.0
         # If the request cannot even be queued, it times out like any other.
         with suppress(zmq.Again):
             self._sock.send_multipart([b"", seq.to_bytes(8)], zmq.NOBLOCK)
         self._reactor.look_at(self._sock)
 
     def close(self) -> None:
+        """A further request opens it again."""
+        self._reusable_until = 0.0
         self._reactor.discard(self._sock)
 
     def _open(self) -> Socket:
@@ -220,7 +229,7 @@ class ReplaySocket:
             return
         self.has_topic = len(frames) == 4
         if seq == END_OF_REPLAY:
-            self._answer_pending = False
+            self._reusable_until = now + REUSE_WITHIN_S
             self._on_end_marker(now)
             return
         topic = frames[1] if self.has_topic else self._topic

@@ -61,6 +61,7 @@ class StockPublisher:
         self.reply_has_topic = faults.pop("reply_has_topic", True)
         self.drops_reply = faults.pop("drops_reply", lambda seq: False)
         self.sends_marker = faults.pop("sends_marker", True)
+        self.clients, self.cut_off = set(), set()  # of replay; the latter get no answer
         self.answers = threading.Event()
         if faults.pop("answers", True):
             self.answers.set()
@@ -108,6 +109,9 @@ class StockPublisher:
             if not (self._router.poll(10) and self.answers.wait(0.01)):
                 continue
             client, _, start = self._router.recv_multipart()
+            self.clients.add(client)
+            if client in self.cut_off:
+                continue
             head = [client, b"", self.topic] if self.reply_has_topic else [client, b""]
             for seq, data in list(self.buffer):
                 if seq >= int.from_bytes(start) and not self.drops_reply(seq):

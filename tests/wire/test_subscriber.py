@@ -16,6 +16,9 @@ from kvevents import (
 )
 from kvevents import subscriber as subscriber_module
 from kvevents.follower import Follower
+from kvevents.links import RankLink, Reading
+from kvevents.sources import Source
+from kvevents.streams import Listener
 from kvevents.subscriber import Forwarder
 from tests.stock import StockPublisher, removed, store_document
 from tests.support import free_endpoint, wait_until
@@ -49,6 +52,43 @@ def test_several_engines_and_ranks_each_come_once_and_in_order():
         own = [item for item in batches if (item.source.engine, item.rank) == key]
         assert [item.batch.events[0].block_hashes[0] for item in own] == list(range(500))
     assert NoticeKind.LOST not in notices
+
+
+def test_a_removed_engine_takes_its_unread_batches_along():
+    with StockPublisher() as a, StockPublisher() as b, Subscriber() as subscriber:
+        for name, publisher in ("a", a), ("b", b):
+            publisher.publish(removed(0))
+            subscriber.add_engine(publisher.events, publisher.replay, name=name)
+        wait_until(lambda: [stream.last_seq for stream in subscriber.status()] == [0, 0])
+        subscriber.remove_engine("a")
+        assert {item.source.engine for item in iter(lambda: subscriber.get(0), None)} == {"b"}
+
+
+def test_a_gap_is_filled_although_the_idle_replay_connection_has_died(monkeypatch):
+    monkeypatch.setattr(sockets, "REUSE_WITHIN_S", 0)
+    with StockPublisher() as publisher, Subscriber(publisher.events, publisher.replay) as reader:
+        publisher.await_subscriber()
+        publisher.publish(removed(0))
+        read(reader, 1)
+        wait_until(lambda: reader.status()[0].replay_has_topic)
+        publisher.cut_off |= publisher.clients
+        publisher.publish(removed(1), live=False)
+        publisher.publish(removed(2))
+        assert read(reader, 2)[1] == [NoticeKind.GAP]
+
+
+def test_a_dead_fleet_is_dialled_at_leisure_and_only_at_its_live_ports(monkeypatch):
+    monkeypatch.setattr(sockets, "REDIALS_PER_S", 1)
+    monkeypatch.setattr(sockets, "MAX_REDIAL_AFTER_S", 3600)
+    reactor, source = sockets.Reactor(), Source("a", 0, free_endpoint(), free_endpoint())
+    links = [RankLink(reactor, source, Reading(lambda _: Listener()), 0) for _ in range(8)]
+    wait_until(lambda: reactor.dispatch(reactor.wait(0.01), 0) or len(reactor.unreachable) == 8)
+    assert sorted(link._live._redial_at for link in links) == list(range(1, 9))
+    assert all(link._replay._sock.closed for link in links)
+    for link in links:
+        link.close()
+    assert not reactor.unreachable
+    reactor.close()
 
 
 def test_loss_and_restart_are_announced_where_they_happen():
