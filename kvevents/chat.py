@@ -59,6 +59,8 @@ class ChatTokenizer:
     @classmethod
     def load(cls, name: str | Path, *, download: bool = True) -> Self:
         """`name` is a folder or a Hugging Face model. Raises TokenizerError."""
+        if str(name).startswith((".", "/")) and not Path(name).is_dir():
+            raise TokenizerError(f"cannot load the tokenizer of {name}: there is no such folder")
         try:
             return cls(Path(name) if Path(name).is_dir() else _from_hub(str(name), download))
         except ImportError as error:

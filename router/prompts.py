@@ -16,6 +16,7 @@ _HIDDEN_TOKENS = {
     "truncate_prompt_tokens": "truncated",
     "previous_response_id": "stored_conversation",
     "chat_template": "own_template",
+    "input_ids": "own_tokens",  # SGLang takes them in place of the messages
 }
 
 

@@ -154,6 +154,7 @@ async def test_a_long_prompt_does_not_hold_up_a_short_one(load):
         ({"messages": [None]}, "invalid"),
         ({"input": [{"type": "item_reference"}]}, "unknown_item"),
         ({"input": "and?", "previous_response_id": "1"}, "stored_conversation"),
+        ({"messages": [], "input_ids": [1, 2]}, "own_tokens"),
     ],
 )
 async def test_a_body_without_tokens_is_counted_with_its_reason(load, body, reason):

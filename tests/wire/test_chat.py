@@ -125,3 +125,5 @@ def test_what_cannot_be_rendered_has_a_reason(load, template, body, reason):
 def test_a_folder_without_a_tokenizer_is_named(tmp_path):
     with pytest.raises(TokenizerError, match=r"tokenizer\.json"):
         ChatTokenizer.load(tmp_path)
+    with pytest.raises(TokenizerError, match="no such folder"):
+        ChatTokenizer.load(tmp_path / "absent")
