@@ -111,6 +111,12 @@ def test_a_prefix_announced_again_is_no_second_copy(rank):
     assert rank.hit(DOC) == rank.tree.num_gpu == 0
 
 
+def test_a_publisher_that_removes_only_the_last_copy_leaves_no_hit(rank):
+    rank.apply(store_document(1), store_document(1), stored([1003], DOC[48:], parent=1002))
+    rank.apply(remove_document(1))
+    assert rank.hit(DOC) == 0
+
+
 def test_a_hit_stops_at_a_removed_block_and_resumes_when_it_returns(rank):
     rank.apply(store_document(1), removed(1001))
     assert rank.hit(DOC) == 16
