@@ -15,7 +15,7 @@ import time
 import urllib.request
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +47,12 @@ class Load(NamedTuple):
     temperature: float = 0
 
 
+class Server(NamedTuple):
+    url: str
+    process_group: int
+    ready_s: float
+
+
 LOADS = [
     Load("12 clients, 512 shared and 32 own tokens in", 24, 12, 512, 32),
     Load("12 clients, 300 own tokens in, sampled", 12, 12, 0, 300, temperature=0.8),
@@ -63,20 +69,23 @@ def complete(url: str, temperature: float, prompt: list[int]) -> int:
         return int(json.load(response)["usage"]["completion_tokens"])
 
 
-def tokens_per_s(url: str, load: Load, seed: int) -> float:
+def tokens_per_s(server: Server, load: Load, seed: int) -> float:
     """Each seed has its own prompts, so every round starts cold."""
     draw = partial(random.Random(f"{load.name} {seed}").choices, range(100, 40_000))
     shared = draw(k=load.num_shared_tokens)
     prompts = [shared + draw(k=load.num_own_tokens) for _ in range(load.num_requests)]
+    os.killpg(server.process_group, signal.SIGCONT)
     started = time.perf_counter()
     with ThreadPoolExecutor(load.num_clients) as clients:
-        num_tokens = sum(clients.map(partial(complete, url, load.temperature), prompts))
-    return num_tokens / (time.perf_counter() - started)
+        num_tokens = sum(clients.map(partial(complete, server.url, load.temperature), prompts))
+    elapsed_s = time.perf_counter() - started
+    os.killpg(server.process_group, signal.SIGSTOP)
+    return num_tokens / elapsed_s
 
 
 @contextmanager
-def serving(command: list[str], env: dict[str, str]) -> Iterator[tuple[str, float]]:
-    """The server's URL, and how long it took to answer /health."""
+def serving(command: list[str], env: dict[str, str]) -> Iterator[Server]:
+    """Gives the server paused, so that it takes no CPU from the other."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"
     command = [*command, "--served-model-name", "m", "--host", "127.0.0.1", "--port", str(port)]
@@ -91,10 +100,12 @@ def serving(command: list[str], env: dict[str, str]) -> Iterator[tuple[str, floa
             if process.poll() is not None:
                 raise RuntimeError(f"this exited with {process.returncode}: {' '.join(command)}")
             time.sleep(0.02)
-        yield url, time.perf_counter() - started
+        os.killpg(process.pid, signal.SIGSTOP)
+        yield Server(url, process.pid, time.perf_counter() - started)
     finally:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, signal.SIGCONT)
+            process.terminate()
             process.wait(10)
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
@@ -106,28 +117,33 @@ def is_ready(url: str) -> bool:
     return False
 
 
-def figures(command: list[str], env: dict[str, str]) -> list[float]:
-    with serving(command, env) as (url, ready_s):
-        rates = [max(tokens_per_s(url, load, n) for n in range(NUM_ROUNDS)) for load in LOADS]
-    return [ready_s, *rates]
+def vllm_command(peers: Path, folder: str) -> list[str]:
+    live, replay = (f"tcp://*:{free_port()}" for _ in range(2))
+    events = {"enable_kv_cache_events": True, "endpoint": live, "replay_endpoint": replay}
+    command = [str(peers / "bin" / "vllm"), "serve", folder, "--enforce-eager"]
+    command += ["--kv-cache-memory-bytes", str(2**28), "--num-gpu-blocks-override", NUM_BLOCKS]
+    return [*command, "--kv-events-config", json.dumps(events)]
+
+
+def row(path: str, unit: str, figures: list[float], target: float) -> Row:
+    ours, theirs, *_ = *figures, None
+    return Row(f"Engine: {path}", unit, ours, theirs, "vLLM", target, unit == "tokens/s")
 
 
 def measure(peers: Path | None) -> list[Row]:
-    """`peers` is a venv that has vLLM. Both engines publish their events."""
+    """`peers` is a venv that has vLLM. The engines take turns, and each one's best round counts."""
     locate(MODEL, "*.json")
     folder = str(locate(MODEL, "model*.safetensors"))
-    command = [sys.executable, "-m", "kvevents", "engine", "--model", folder]
-    ours = figures([*command, "--num-blocks", NUM_BLOCKS], {})
-    theirs: list[float] | list[None] = [None] * len(ours)
-    if peers is not None:
-        live, replay = (f"tcp://*:{free_port()}" for _ in range(2))
-        events = {"enable_kv_cache_events": True, "endpoint": live, "replay_endpoint": replay}
-        command = [str(peers / "bin" / "vllm"), "serve", folder, "--enforce-eager"]
-        command += ["--kv-cache-memory-bytes", str(2**28), "--num-gpu-blocks-override", NUM_BLOCKS]
-        theirs = figures([*command, "--kv-events-config", json.dumps(events)], VLLM_ENV)
-    rows = [Row("Engine: start until ready", "s", ours[0], theirs[0], "vLLM", 4)]
-    for load, our_rate, their_rate in zip(LOADS, ours[1:], theirs[1:], strict=True):
-        rows.append(Row(f"Engine: {load.name}", "tokens/s", our_rate, their_rate, "vLLM", 2, True))
+    ours = [sys.executable, "-m", "kvevents", "engine", "--model", folder]
+    with ExitStack() as stack:
+        servers = [stack.enter_context(serving([*ours, "--num-blocks", NUM_BLOCKS], {}))]
+        if peers is not None:
+            servers.append(stack.enter_context(serving(vllm_command(peers, folder), VLLM_ENV)))
+        rows = [row("start until ready", "s", [server.ready_s for server in servers], 4)]
+        for load in LOADS:
+            rounds = [[tokens_per_s(s, load, n) for s in servers] for n in range(NUM_ROUNDS)]
+            best = [max(rates) for rates in zip(*rounds, strict=True)]
+            rows.append(row(load.name, "tokens/s", best, 2))
     return rows
 
 
