@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from kvevents.errors import KVEventsError
-from kvevents.router.gateway.scrape import Load, Models, parse_loads, parse_models
+from kvevents.router.gateway.scrape import Load, Models, parse_loads, parse_models, parse_tokenizer
 from kvevents.router.gateway.settings import EngineAddress, Settings
 from kvevents.router.gateway.upstream import Upstream, UpstreamError
 
@@ -104,7 +104,13 @@ class Engine:
         status, page = await self._get(b"/v1/models")
         if status in (401, 403):
             raise UpstreamError("it wants an API key; set KVEVENTS_API_KEY to one that it accepts")
-        self.models, self.cards = parse_models(page)
+        models, self.cards = parse_models(page)
+        if self.cards[0].get("owned_by") == "sglang":  # whose `root` is only the served name
+            with contextlib.suppress(ValueError):
+                models = models._replace(
+                    source=parse_tokenizer((await self._get(b"/model_info"))[1])
+                )
+        self.models = models
 
     async def _get(self, path: bytes) -> tuple[int, bytes]:
         async with asyncio.timeout(self._settings.health_timeout_s):

@@ -32,6 +32,15 @@ class _Card(msgspec.Struct):
     parent: str | None = None
 
 
+class _ModelInfo(msgspec.Struct):
+    tokenizer_path: str
+
+
+def parse_tokenizer(page: bytes) -> str:
+    """From SGLang's `/model_info`. Raises ValueError."""
+    return msgspec.json.decode(page, type=_ModelInfo).tokenizer_path
+
+
 def parse_models(page: bytes) -> tuple[Models, list[dict[str, Any]]]:
     """With the entries as they are. Raises ValueError unless the page lists a base model."""
     try:

@@ -38,6 +38,7 @@ class ScriptedEngine:
         self.url = f"http://{host}:{self.port}"
         self.model, self.root, self.adapters, self.ranks = model, "/absent", list(adapters), ranks
         self.publishers = [self.publisher(rank) for rank in range(ranks if events else 0)]
+        self.owner = "vllm"
         self.seen = []
         self.num_running = 0
         self.foreign_load = 0
@@ -101,7 +102,7 @@ class ScriptedEngine:
                     await asyncio.sleep(0.01)
                 return web.Response(status=self.health)
             case "/v1/models":
-                cards = [{"id": self.model, "root": self.root}]
+                cards = [{"id": self.model, "root": self.root, "owned_by": self.owner}]
                 cards += [{"id": name, "parent": self.model} for name in self.adapters]
                 return web.json_response({"data": cards})
             case "/metrics" if self.has_metrics:

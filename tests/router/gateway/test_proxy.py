@@ -282,3 +282,17 @@ async def test_prefill_goes_by_cache_and_hands_over_to_decode(stage):
     assert decode.seen[1].json == body
     assert (await served.status())["fallbacks"] == {"no_prefill": 1}
     assert served.bookings() == 0
+
+
+@pytest.mark.parametrize(("has_page", "source"), [(True, "local"), (False, "engine")])
+async def test_sglang_names_its_tokenizer_on_a_page_of_its_own(stage, tmp_path, has_page, source):
+    async def model_info(request, seen):
+        assert seen.path == "/model_info"
+        return web.json_response({"tokenizer_path": str(tmp_path)} if has_page else {})
+
+    write_tokenizer(tmp_path)
+    engine = await stage.engine()
+    engine.owner, engine.answer = "sglang", model_info
+    status = await (await stage.gateway(engine)).status()
+    assert status["engines"][0]["state"] == "ready"
+    assert status["tokenizers"][0]["source"] == source
