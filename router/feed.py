@@ -17,13 +17,10 @@ class Feed(Listener):
     ) -> None:
         self._fleet, self._lock = fleet, lock
         pod, pod_model = pod_and_model(source.topic) if source.bind else (None, None)
-        has_events = source.events is not None or source.replay is not None
         with lock:
             self._rank = rank = fleet.add_rank(source.engine, source.rank, model or pod_model)
-            if has_events:
-                rank.books.is_trusted = False
-            else:
-                rank.guess_from_now_on()
+            rank.has_events = source.events is not None or source.replay is not None
+            rank.guess_from_now_on()  # until it connects, which a firewall may never let it do
             # llm-d's storage backends connect like pods. A GPU block shows which is which.
             rank.serves_requests = pod is None
         self._view = rank.view
@@ -43,6 +40,8 @@ class Feed(Listener):
             self._view.clear()
         elif kind in (NoticeKind.CONNECTED, NoticeKind.DISCONNECTED):
             with self._lock:
+                if rank.has_events and rank.books.is_guessed:
+                    self._stop_guessing()
                 rank.is_lost = kind is NoticeKind.DISCONNECTED
                 self._fleet.changed()
 
@@ -57,3 +56,9 @@ class Feed(Listener):
         with self._lock:
             if self._rank.view is self._view:  # or else a newer stream has taken the rank over
                 self._fleet.remove_rank(self._rank)
+
+    def _stop_guessing(self) -> None:
+        rank, self._view = self._rank, self._fleet.new_view()
+        self._view.just_ended = rank.view.just_ended
+        rank.replace_view(self._view)
+        rank.books.is_trusted = False  # until the stream's state says otherwise

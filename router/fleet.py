@@ -32,13 +32,16 @@ class Fleet:
 
     def add_rank(self, engine: str, number: int, model: str | None = None) -> Rank:
         """A rank that comes back while its requests run keeps their bookings, but not its view."""
-        view = View(self._parser, self._max_blocks, self._readers)
+        view = self.new_view()
         key = engine, number
         rank = self.ranks.get(key) or self._removed.pop(key, None) or Rank(engine, number, view)
         rank.begin(model, view)
         self.ranks[key] = rank
         self.changed()
         return rank
+
+    def new_view(self) -> View:
+        return View(self._parser, self._max_blocks, self._readers)
 
     def remove_rank(self, rank: Rank) -> None:
         if self.ranks.get(rank.key) is rank:

@@ -66,7 +66,7 @@ class Placement:
     @property
     def has_events(self) -> bool:
         """False if the engine publishes none, so that its ranks and their caches are guesses."""
-        return not self._booking.rank.books.is_guessed
+        return self._booking.rank.has_events
 
     def explain(self) -> Explanation:
         """What each candidate would have cost, as the policy saw it when it chose."""

@@ -40,7 +40,7 @@ class Books(Record):
     evicts_at_tokens: I64  # the most that it has held since it began to evict, or 0
 
     is_trusted: I64  # whether the view is up to date
-    is_guessed: I64  # the engine has no events, so the view holds our guesses
+    is_guessed: I64  # no events reach us, so the view holds our guesses
     view_tree: I64
     booked_tree: I64
 
@@ -62,17 +62,22 @@ class Rank:
 
     def begin(self, model: str | None, view: View) -> None:
         """Start from an empty view."""
-        view.in_flight = self.view.in_flight
-        self.model, self.view = model, view
-        self.serves_requests = True
+        self.model = model
+        self.serves_requests = self.has_events = True
         self.is_lost = False  # its stream broke, so the engine has probably died
+        self.books.num_foreign = self.books.evicts_at_tokens = 0
+        self.replace_view(view)
+
+    def replace_view(self, view: View) -> None:
+        """Any guesses go with the old one."""
+        view.in_flight = self.view.in_flight
+        self.view = view
         self._guesses: deque[tuple[float, int]] = deque()
         books = self.books
         books.view_tree, books.is_trusted, books.is_guessed = view.storage.address, True, False
-        books.num_foreign = books.evicts_at_tokens = 0
 
     def guess_from_now_on(self) -> None:
-        """For an engine with no events: take each prompt that it has served to stay a while."""
+        """For a rank without events: take each prompt that it has served to stay a while."""
         self.books.is_guessed = True
         self.view.tree.block_size = self.view.tree.unit = GUESS_BLOCK_SIZE
 

@@ -12,7 +12,7 @@ class RankStatus(StreamStatus, kw_only=True):
     available: bool = False  # whether requests may be placed on it
     in_flight: int = 0
     block_size: int | None = None
-    cached_blocks: int = 0  # on the GPU; guessed, if the engine has no events
+    cached_blocks: int = 0  # on the GPU; guessed, if no events reach us
     cpu_blocks: int = 0
     disk_blocks: int = 0
     index: IndexCounters = msgspec.field(default_factory=IndexCounters)

@@ -279,6 +279,20 @@ def test_an_engine_that_will_connect_gets_requests_before_its_first_event(router
         assert converges(router, {1}).in_flight == 1
 
 
+def test_ranks_that_never_connect_keep_affinity_by_guesses_until_they_do(router, start):
+    endpoints, prompt = [free_endpoint(), free_endpoint()], document(1, 1000)
+    router.add_engine("a", endpoints)
+    with router.place(prompt) as first:
+        assert first.has_events
+    for _ in range(3):
+        with router.place(prompt) as again:
+            assert (again.rank, again.cached_tokens) == (first.rank, 960)
+    assert router.match(prompt) == {}
+    start(endpoints[first.rank])
+    wait_until(lambda: router.status()[first.rank].connected)
+    assert router.status()[first.rank].cached_blocks == router.place(prompt).cached_tokens == 0
+
+
 def test_a_gpu_copy_beats_a_cpu_copy_which_beats_none(router, start):
     for name, medium in [("none", None), ("cpu", "CPU"), ("gpu", "GPU")]:
         publisher = start()
