@@ -18,7 +18,8 @@ QUIET_S = 0.4  # without a batch, before the first probe
 PROBE_EVERY_S = 0.8
 REPLY_GAP_S = 0.4  # of silence that ends an answer whose end marker was dropped
 MIN_PATIENCE_S, MAX_PATIENCE_S = 1.2, 10.0  # for the first reply
-MAX_TRIES = 3  # servers drop replies, so one absence proves nothing
+MIN_TRIES = 3  # servers drop replies, so one absence proves nothing
+MAX_TRIES, KEEP_TRYING_S = 10, 1.0  # if this one has been seen to drop them
 MAX_HELD_BYTES = 2 * MAX_FRAME_BYTES  # more is fetched again later
 _SILENT = "the replay endpoint does not answer"
 _HELD_OVERHEAD_BYTES = 256
@@ -65,7 +66,7 @@ class Sequencer:
         self._is_silent = False  # the last request got no answer
         self._lost_to_outage = False
         self._round: _Round | None = None
-        self._tries = 0
+        self._tries, self._first_try_at = 0, 0.0
         self._patience_s = MIN_PATIENCE_S
         self._wake_at = 0.0
         self._seq_at_wake = self._next_seq
@@ -215,10 +216,14 @@ class Sequencer:
                 self._restart("replay holds other bytes for the last batch", now)
         elif message.seq > self._next_seq or self._in_doubt:
             is_snapshot = not self._in_step and clears_cache(message.payload)
-            if is_snapshot or self._count_try():
+            if is_snapshot or self._count_try(now):
                 self._lose(message.seq, "replay no longer has them")
             else:
                 self._start_round(now)
+        elif message.seq == self._next_seq == round_.start + 1 and not (
+            self._held or self._count_try(now)
+        ):
+            self._start_round(now)  # behind a half-open link, the missing reply may show a restart
 
     def _note_answer(self, round_: _Round, now: float) -> None:
         self._replay_works, self._is_silent = True, False
@@ -248,12 +253,12 @@ class Sequencer:
         if round_.last_reply is None and not marked:
             self._note_silence(now)
         elif round_.last_reply is None and self.last_seq is not None and not advanced:
-            if self._count_try():
+            if self._count_try(now):
                 self._restart("replay no longer reaches the last batch", now)
             else:
                 self._start_round(now)
         elif self._held:
-            if not advanced and self._count_try():
+            if not advanced and self._count_try(now):
                 self._give_up_gap("replay does not send them")
         elif advanced and (not marked or (self._behind and self.counters.replay_holes)):
             self._start_round(now)  # the tail may have been dropped too
@@ -272,9 +277,14 @@ class Sequencer:
         self.counters.replay_requests += 1
         self._ask(start)
 
-    def _count_try(self) -> bool:
+    def _count_try(self, now: float) -> bool:
         """Whether that was the last try."""
-        self._tries = (self._tries + 1) % MAX_TRIES
+        if self._tries == 0:
+            self._first_try_at = now
+        persists = self.counters.replay_holes and now < self._first_try_at + KEEP_TRYING_S
+        self._tries += 1
+        if self._tries >= (MAX_TRIES if persists else MIN_TRIES):
+            self._tries = 0
         return self._tries == 0
 
     def _sleep(self, until: float) -> None:

@@ -191,12 +191,43 @@ def test_a_server_that_drops_replies_is_asked_for_the_tail_before_the_view_is_li
         world.step_engine()
     sequencer = Sequencer(world, asked.append)
     sequencer.on_connect(0)
-    for answer in (0, 2), (0, 1), (2, 3), (3,):
+    for numbers in (0, 2), (0, 1), (2, 3), (3,):
         assert sequencer.state is State.CATCHING_UP
-        for seq in answer:
-            sequencer.on_reply(seq, b"", world.buffer[seq][1], 0)
-        sequencer.on_end_marker(0)
+        answer(world, sequencer, *numbers)
     assert (sequencer.state, asked) == (State.LIVE, [0, 0, 2, 3])
+
+
+def answer(world, sequencer, *numbers):
+    for seq in numbers:
+        sequencer.on_reply(seq, b"", world.buffer[seq][1], world.now)
+    sequencer.on_end_marker(world.now)
+
+
+def test_a_dropped_reply_does_not_hide_a_restart_behind_a_half_open_link():
+    world = World(0, 10_000)
+    sequencer = Sequencer(world, lambda start: None)
+    world.step_engine()
+    sequencer.on_connect(0)
+    answer(world, sequencer, 0)
+    world.begin_life()
+    world.step_engine()
+    world.step_engine()
+    sequencer.tick(1)
+    sequencer.on_reply(1, b"", world.buffer[1][1], 1)
+    sequencer.on_reply(0, b"", world.buffer[0][1], 1)
+    answer(world, sequencer, 0, 1)
+    assert (sequencer.counters.restarts, world.view()) == (1, set(world.cache))
+
+
+def test_a_server_that_drops_replies_gets_more_tries():
+    world = World(0, 10_000)
+    sequencer = Sequencer(world, lambda start: None)
+    for _ in range(3):
+        world.step_engine()
+    sequencer.on_connect(0)
+    for numbers in [(0, 2)] * 6 + [(0, 1, 2)]:
+        answer(world, sequencer, *numbers)
+    assert world.delivered == [0, 1, 2]
 
 
 def test_without_replay_the_next_batch_leaves_no_phantom():
