@@ -19,7 +19,7 @@ PROBE_EVERY_S = 0.8
 REPLY_GAP_S = 0.4  # of silence that ends an answer whose end marker was dropped
 MIN_PATIENCE_S, MAX_PATIENCE_S = 1.2, 10.0  # for the first reply
 MIN_TRIES = 3  # servers drop replies, so one absence proves nothing
-MAX_TRIES, KEEP_TRYING_S = 10, 1.0  # if this one has been seen to drop them
+MAX_TRIES, KEEP_TRYING_S = 10, 1.0  # while this one is seen to drop them
 MAX_HELD_BYTES = 2 * MAX_FRAME_BYTES  # more is fetched again later
 _SILENT = "the replay endpoint does not answer"
 _HELD_OVERHEAD_BYTES = 256
@@ -64,6 +64,7 @@ class Sequencer:
         self._loss = ""  # why history is incomplete
         self._replay_works = ask is not None  # until it leaves a gap unanswered
         self._is_silent = False  # the last request got no answer
+        self._saw_hole = False  # in a replay, since the last time that nothing was missing
         self._lost_to_outage = False
         self._round: _Round | None = None
         self._tries, self._first_try_at = 0, 0.0
@@ -132,6 +133,7 @@ class Sequencer:
             self._take_first_reply(round_, message, now)
         elif seq != previous + 1:
             self.counters.replay_holes += 1
+            self._saw_hole = True
         if self._round is round_ and seq >= self._next_seq:
             self._hold(message)
         self._settle(now)
@@ -260,10 +262,10 @@ class Sequencer:
         elif self._held:
             if not advanced and self._count_try(now):
                 self._give_up_gap("replay does not send them")
-        elif advanced and (not marked or (self._behind and self.counters.replay_holes)):
+        elif advanced and (not marked or (self._behind and self._saw_hole)):
             self._start_round(now)  # the tail may have been dropped too
         else:
-            self._behind, self._tries = False, 0
+            self._behind, self._saw_hole, self._tries = False, False, 0
             if self.last_seq is None:
                 self._loss = ""
 
@@ -281,7 +283,7 @@ class Sequencer:
         """Whether that was the last try."""
         if self._tries == 0:
             self._first_try_at = now
-        persists = self.counters.replay_holes and now < self._first_try_at + KEEP_TRYING_S
+        persists = self._saw_hole and now < self._first_try_at + KEEP_TRYING_S
         self._tries += 1
         if self._tries >= (MAX_TRIES if persists else MIN_TRIES):
             self._tries = 0
