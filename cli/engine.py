@@ -7,8 +7,10 @@ from typing import Any
 
 import click
 
+from kvevents.cli.inputs import Number
+
 _COUNT = click.IntRange(min=1)
-_POSITIVE = click.FloatRange(min=0, max=1e9, min_open=True)
+_POSITIVE = Number(min=0, max=1e9, min_open=True)
 _ANY_PORT = "tcp://127.0.0.1:0"
 
 

@@ -1,6 +1,7 @@
 """A request's tokens, hashed once so that the key of any prefix is at hand."""
 
 import ctypes
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +59,8 @@ class Hashed(Record):
 hashed_at = accessor(Hashed)
 _HEAD_BYTES = ctypes.sizeof(Hashed)
 _MEMORY = uint8[::1]
+_LISTS = (list, tuple)
+_KERNEL_TYPES = tuple(map(np.dtype, (np.int64, np.int32, np.uint32)))
 _NOT_TOKENS = "token ids must be a flat list or array of at most 2**24 integers below 2**32"
 
 
@@ -72,21 +75,11 @@ class Prompt:
         cache_salt: str | None = None,
         media: Media = (),
     ) -> None:
-        source: Any = token_ids
         try:
-            most = len(source) // 2 if type(source) is msgspec.Raw else len(source)
-        except TypeError:
+            memory, num_tokens = _copy(token_ids)
+        except (TypeError, ValueError, OverflowError):
             raise TokenIdsError(_NOT_TOKENS) from None
-        self._memory = memory = np.empty(_HEAD_BYTES + 16 + 4 * most + most // 4, np.uint8)
-        if type(source) is list:
-            num_tokens = _copy_list(memory, id(source), most)
-        elif type(source) is msgspec.Raw:
-            num_tokens = _copy_json(memory, np.frombuffer(source, np.uint8))
-        else:
-            try:
-                num_tokens = _copy_array(memory, source)
-            except TypeError:
-                num_tokens = _copy_array(memory, _as_int64(source))
+        self._memory = memory
         if not 0 <= num_tokens <= MAX_PROMPT_TOKENS:
             raise TokenIdsError(_NOT_TOKENS)
         root = 0
@@ -102,11 +95,20 @@ class Prompt:
         self.address = _hash(memory, num_tokens, seed, root)
 
 
-def _as_int64(token_ids: Any) -> NDArray[np.int64]:
-    array = np.asarray(token_ids)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise TokenIdsError(_NOT_TOKENS)
-    return np.ascontiguousarray(array, np.int64)
+def _copy(token_ids: Any) -> tuple[NDArray[np.uint8], int]:
+    """The prompt's memory with the tokens in it, and their number."""
+    is_json = type(token_ids) is msgspec.Raw
+    most = len(token_ids) // 2 if is_json else len(token_ids)
+    memory = np.empty(_HEAD_BYTES + 16 + 4 * most + most // 4, np.uint8)
+    if is_json:
+        return memory, _copy_json(memory, np.frombuffer(token_ids, np.uint8))
+    if isinstance(token_ids, _LISTS):  # `array` reads these several times as fast as numpy
+        tokens = np.frombuffer(array("I", token_ids), np.uint32)
+    else:
+        tokens = np.asarray(token_ids)
+        if tokens.dtype not in _KERNEL_TYPES or not tokens.flags.c_contiguous:
+            tokens = tokens.astype(np.int64, order="C", casting="same_kind" if most else "unsafe")
+    return memory, _copy_array(memory, tokens)
 
 
 @inline
@@ -149,25 +151,6 @@ def _copy_array(memory: NDArray[np.uint8], token_ids: NDArray[np.int64]) -> int:
         store32(tokens, i, token_ids[i])
         bits |= token_ids[i]
     return -1 if bits >> 32 else len(token_ids)
-
-
-_list_item = types.ExternalFunction("PyList_GetItem", int64(int64, int64))
-_as_integer = types.ExternalFunction("PyLong_AsLong", int64(int64))
-_clear_error = types.ExternalFunction("PyErr_Clear", types.void())
-
-
-@kernel((_MEMORY, int64, int64))
-def _copy_list(memory: NDArray[np.uint8], token_list: int, length: int) -> int:
-    """Calls the interpreter's own functions, at a third of what `array.array` takes."""
-    tokens = address_of(memory) + _HEAD_BYTES
-    for i in range(length):
-        item = _list_item(token_list, i)
-        token = _as_integer(item) if item else -1
-        if token >> 32:
-            _clear_error()
-            return -1
-        store32(tokens, i, token)
-    return length
 
 
 @inline
