@@ -145,7 +145,7 @@ def _mark(memory: NDArray[np.uint8], position: int, mark: int) -> None:
 
 
 @kernel(*[(_MEMORY, types.Array(kind, 1, "C", readonly=True)) for kind in (int64, int32, uint32)])
-def _copy_array(memory: NDArray[np.uint8], token_ids: NDArray[np.int64]) -> int:
+def _copy_array(memory: NDArray[np.uint8], token_ids: NDArray[Any]) -> int:
     tokens, bits = address_of(memory) + _HEAD_BYTES, 0
     for i in range(len(token_ids)):
         store32(tokens, i, token_ids[i])
