@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 from unittest import mock
 
@@ -28,7 +28,10 @@ def ray_cluster(num_cpus: int) -> Iterator[None]:
         return
     try:
         if address := services.get_ray_address_from_environment(cast(str, None), None):
-            ray.init(address, logging_level=logging.WARNING)
+            # Ray would otherwise dial this machine's outer address in place of loopback.
+            is_loopback = address.startswith((f"{LOOPBACK}:", "localhost:"))
+            with private_to_this_machine() if is_loopback else nullcontext():
+                ray.init(address, logging_level=logging.WARNING)
         else:
             with private_to_this_machine():
                 ray.init(
