@@ -10,7 +10,7 @@ from litellm.integrations.custom_logger import CustomLogger
 
 from kvevents.chat import ChatTokenizer
 from kvevents.router.adapters.bookings import BOOKING_TTL_S, Bookings, Query
-from kvevents.router.tokenizing import PromptTokenizer
+from kvevents.router.tokenizing import DEFAULT_TIMEOUT_S, PromptTokenizer
 
 _BOOKING_KEY = "kvevents_booking"  # in the call's metadata, which every hook is shown
 _RANK_HEADER = "x-data-parallel-rank"
@@ -22,8 +22,14 @@ Deployment = dict[str, Any]
 class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
     """Acts on groups whose deployments are all `hosted_vllm/`, or set `model_info.kvevents`."""
 
-    def __init__(self, tokenizer: str | None = None, booking_ttl_s: float = BOOKING_TTL_S) -> None:
+    def __init__(
+        self,
+        tokenizer: str | None = None,
+        booking_ttl_s: float = BOOKING_TTL_S,
+        tokenize_timeout_s: float = DEFAULT_TIMEOUT_S,
+    ) -> None:
         super().__init__()
+        self._tokenize_timeout_s = tokenize_timeout_s
         # LiteLLM reports ends to only one of the callbacks whose public attributes are equal.
         self.instance_id = uuid.uuid4().hex
         self.bookings = Bookings(booking_ttl_s)
@@ -101,7 +107,12 @@ class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
 
     def _new_tokenizer(self, params: Mapping[str, Any]) -> PromptTokenizer:
         served_name = params["model"].partition("/")[2]
-        tokenizer = PromptTokenizer(self._local, model=served_name, api_key=params.get("api_key"))
+        tokenizer = PromptTokenizer(
+            self._local,
+            model=served_name,
+            api_key=params.get("api_key"),
+            timeout_s=self._tokenize_timeout_s,
+        )
         if self._local is None:
             self._start(tokenizer.find_local(served_name))
         return tokenizer

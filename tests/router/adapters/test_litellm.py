@@ -23,7 +23,7 @@ def engines():
 async def callback(monkeypatch):
     from kvevents.router.adapters.litellm import CacheAwareFilter
 
-    callback = CacheAwareFilter(booking_ttl_s=3)
+    callback = CacheAwareFilter(booking_ttl_s=3, tokenize_timeout_s=20)
     monkeypatch.setattr(litellm, "callbacks", [callback])
     yield callback
     await callback.close()
