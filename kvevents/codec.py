@@ -8,6 +8,7 @@ from kvevents.errors import KVEventsError
 from kvevents.events import AllBlocksCleared, BlockRemoved, BlockStored, Event, KVEventBatch
 
 MAX_FRAME_BYTES = 64 * 2**20
+END_OF_REPLAY = b"\xff" * 8  # in place of a sequence number
 
 
 class PayloadError(KVEventsError, ValueError):

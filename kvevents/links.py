@@ -4,9 +4,9 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, replace
 
-from kvevents.codec import read_envelope
+from kvevents.codec import END_OF_REPLAY, read_envelope
 from kvevents.sequencing import Sequencer
-from kvevents.sockets import END_OF_REPLAY, LiveSocket, Reactor, ReplaySocket
+from kvevents.sockets import LiveSocket, Reactor, ReplaySocket
 from kvevents.sources import MAX_RANKS, Source
 from kvevents.streams import Listener, StreamStatus
 

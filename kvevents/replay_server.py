@@ -10,9 +10,8 @@ from typing import Any
 
 import zmq
 
+from kvevents.codec import END_OF_REPLAY
 from kvevents.history import History
-
-END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 
 MAX_READERS = 64
 MAX_REQUESTS_PER_READER = 16
@@ -36,7 +35,7 @@ class _Reader:
         while self.requests:
             for reply in history.since(self.requests.popleft()):
                 yield None if reply is None else [history.topic, reply[0].to_bytes(8), reply[1]]
-            yield END_OF_REPLAY
+            yield [b"", END_OF_REPLAY, b""]
 
 
 class ReplayServer:

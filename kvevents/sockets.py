@@ -11,7 +11,7 @@ from typing import Any
 
 import zmq
 
-from kvevents.codec import MAX_FRAME_BYTES
+from kvevents.codec import END_OF_REPLAY, MAX_FRAME_BYTES
 from kvevents.endpoints import bind_socket, connect_socket
 from kvevents.receiving import Receiver
 from kvevents.sources import Source
@@ -21,7 +21,6 @@ MAX_WAITING = 10_000  # messages; a whole replay buffer, as vLLM drops what a re
 REDIAL_AFTER_S, MAX_REDIAL_AFTER_S = 0.1, 1.0
 REDIALS_PER_S = 500  # over all ranks, so that a dead fleet costs little
 REUSE_WITHIN_S = 2.0  # a NAT or firewall drops an idle connection without a word
-END_OF_REPLAY = b"\xff" * 8
 _REST_S = 0.001  # waking costs more than a small batch does, so let a few gather
 _NEVER_MS = 2**30
 _TURN = 256  # messages that a socket may hand over before the others get their turn
