@@ -95,7 +95,7 @@ class Fleet:
             await asyncio.sleep(0.01)
 
     def warn_of_unheard(self) -> None:
-        """Call it every poll. A firewall would otherwise cost every hit, and show nowhere."""
+        """Call it every poll. Behind a firewall the router only guesses, which shows nowhere."""
         unheard = {r.engine: r for r in self._router.status() if r.state is State.UNREACHABLE}
         for name, engine in self.engines.items():
             is_unheard = engine.is_available and name in unheard
