@@ -6,7 +6,7 @@ from kvevents.errors import KVEventsError
 from kvevents.keys import ClientKeys
 from kvevents.sources import Source
 from kvevents.streams import Counters, State
-from kvevents.web import fetch
+from kvevents.web import base_url, fetch
 
 
 class ClientPortError(KVEventsError):
@@ -57,7 +57,7 @@ class GatewayStatus(msgspec.Struct):
 
 def gateway_status(url: str, timeout_s: float = 3) -> GatewayStatus | None:
     """None if the server is no gateway. Raises `UnreachableError` or `ClientPortError`."""
-    base = url.rstrip("/").removesuffix("/status").removesuffix("/v1")
+    base = base_url(url.rstrip("/").removesuffix("/status"))
     answer = fetch(f"{base}/status", None, timeout_s)
     if answer.status == 404 and b"on the admin port" in answer.body:
         raise ClientPortError(f"{url}: {ClientPortError.cause}; {ClientPortError.fix}")

@@ -9,7 +9,7 @@ from kvevents.endpoints import EndpointError, split_tcp
 from kvevents.errors import KVEventsError
 from kvevents.keys import ClientKeys
 from kvevents.sources import MAX_RANKS, Source, rank_sources
-from kvevents.web import UnreachableError, fetch
+from kvevents.web import UnreachableError, base_url, fetch
 
 # An engine that names one of these means the machine on which it runs.
 _OWN_HOSTS = ("*", "0.0.0.0", "[::]", "127.0.0.1", "localhost", "[::1]")
@@ -61,7 +61,7 @@ def discover(
 ) -> list[Source]:
     """Every rank's sockets, by rank. Empty if the engine answers but advertises none."""
     host, engine = url_host(url), engine or url
-    base = url.rstrip("/").removesuffix("/v1")
+    base = base_url(url)
     ranks = _get(f"{base}/kv_event_sources", dict[int, _VllmSource], api_key, timeout_s)
     if ranks is not None:
         if len(ranks) > MAX_RANKS:

@@ -26,6 +26,11 @@ class Answer(NamedTuple):
             return None
 
 
+def base_url(url: str) -> str:
+    """A server's root, also where the URL is the one that an OpenAI client takes."""
+    return url.rstrip("/").removesuffix("/v1")
+
+
 def fetch(
     url: str,
     api_key: str | None = None,

@@ -14,7 +14,7 @@ from kvevents.cli.inputs import Inputs
 from kvevents.cli.terminal import counted
 from kvevents.discovery import discover
 from kvevents.sources import Source
-from kvevents.web import Answer, fetch
+from kvevents.web import Answer, base_url, fetch
 
 _WILDCARD = re.compile(rb'"(?:endpoint"\s*:\s*"tcp://|endpoint_host"\s*:\s*")(?:\*|\[::\])')
 _RANK_LABEL = re.compile(rb'^(?:vllm|sglang):\w+\{.*?\b(?:engine|dp_rank)="(\d{1,4})"', re.M)
@@ -41,7 +41,7 @@ class Engine:
             self._page = self.request("/server_info")
 
     def request(self, path: str, post: object = None, rank: int | None = None) -> Answer:
-        url = self.url.rstrip("/").removesuffix("/v1") + path
+        url = base_url(self.url) + path
         headers = {} if rank is None else {"X-data-parallel-rank": str(rank)}
         timeout_s = 3 if post is None else 120
         return fetch(url, self.inputs.api_key, timeout_s, post=post, headers=headers)

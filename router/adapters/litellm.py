@@ -11,6 +11,7 @@ from litellm.integrations.custom_logger import CustomLogger
 from kvevents.chat import ChatTokenizer
 from kvevents.router.adapters.bookings import BOOKING_TTL_S, Bookings, Query
 from kvevents.router.tokenizing import DEFAULT_TIMEOUT_S, PromptTokenizer
+from kvevents.web import base_url
 
 _BOOKING_KEY = "kvevents_booking"  # in the call's metadata, which every hook is shown
 _RANK_HEADER = "x-data-parallel-rank"
@@ -132,7 +133,7 @@ def _is_engine(deployment: Deployment) -> bool:
 
 
 def _url_of(params: Mapping[str, Any]) -> str:
-    return str(params["api_base"]).rstrip("/").removesuffix("/v1")
+    return base_url(str(params["api_base"]))
 
 
 def _metadata_of(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from kvevents.endpoints import EndpointError, validate_endpoint
 from kvevents.keys import ClientKeys
 from kvevents.router.tokenizing import DEFAULT_TIMEOUT_S
 from kvevents.sources import rank_sources
+from kvevents.web import base_url
 
 # A decode engine serves requests like any other. It is only told where to fetch the prefill.
 Role = Literal["serve", "prefill", "decode"]
@@ -52,7 +53,7 @@ class EngineAddress:
         sockets = dict(option.partition("=")[::2] for option in options)
         if sockets.keys() not in (set(), {"events"}, {"events", "replay"}):
             raise EndpointError(f"write {url},events=PORT or {url},events=PORT,replay=PORT")
-        address = cls(url.rstrip("/").removesuffix("/v1"), role, **sockets)
+        address = cls(base_url(url), role, **sockets)
         rank_sources(address.url, *address.endpoints())
         return address
 
