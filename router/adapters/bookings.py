@@ -2,7 +2,7 @@
 
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any, NamedTuple
 
 from kvevents.chat import TokenIds
@@ -17,20 +17,19 @@ class Query(NamedTuple):
     cache_salt: str | None = None
 
 
-class Booking(NamedTuple):
-    placement: Placement
-    query: Query
+class _Open(NamedTuple):
+    placements: list[Placement]
     expires_at: float
 
 
 class Bookings:
-    """A router whose placements are kept under the host's own request ids."""
+    """A router whose placements are kept under the host's own request ids, which may repeat."""
 
     def __init__(self, ttl_s: float = BOOKING_TTL_S, **router_options: Any) -> None:
         self.router = Router(booking_ttl_s=ttl_s, **router_options)
         self.engines: dict[str, Mapping[str, Any]] = {}
         self._ttl_s = ttl_s
-        self._open: OrderedDict[str, Booking] = OrderedDict()
+        self._open: OrderedDict[Hashable, _Open] = OrderedDict()
 
     def follow(self, name: str, **where: Any) -> None:
         """`where` is for `Router.add_engine`. A repeat changes nothing."""
@@ -44,12 +43,10 @@ class Bookings:
         if self.engines.pop(name, None) is not None:
             self.router.remove_engine(name)
 
-    def book(self, request_id: str, candidates: Collection[str], query: Query) -> Placement:
-        """Hosts choose again after a rejection, so this replaces the request's last booking."""
-        self.release(request_id)
+    def book(self, request_id: Hashable, candidates: Collection[str], query: Query) -> Placement:
         now = time.monotonic()
         while self._open and next(iter(self._open.values())).expires_at <= now:
-            self._open.popitem(last=False)[1].placement.release()
+            self._open.popitem(last=False)  # The router has let these expire too.
         placement = self.router.place(
             () if query.token_ids is None else query.token_ids,
             query.lora_name,
@@ -57,14 +54,23 @@ class Bookings:
             exclude=self.engines.keys() - candidates,
             num_tokens=1,
         )
-        self._open[request_id] = Booking(placement, query, now + self._ttl_s)
+        placements = self._open.pop(request_id).placements if request_id in self._open else []
+        placements.append(placement)
+        self._open[request_id] = _Open(placements, now + self._ttl_s)
         return placement
 
-    def get(self, request_id: str) -> Booking | None:
-        return self._open.get(request_id)
+    def get(self, request_id: Hashable) -> Placement | None:
+        """The newest placement under this id."""
+        return self._open[request_id].placements[-1] if request_id in self._open else None
 
-    def release(self, request_id: str, *, was_served: bool = False) -> None:
-        if (booking := self._open.pop(request_id, None)) is not None:
-            if was_served:
-                booking.placement.served()
-            booking.placement.release()
+    def release(self, request_id: Hashable, *, was_served: bool = False) -> None:
+        """End the newest placement under this id, if there is one."""
+        if request_id not in self._open:
+            return
+        placements = self._open[request_id].placements
+        placement = placements.pop()
+        if not placements:
+            del self._open[request_id]
+        if was_served:
+            placement.served()
+        placement.release()

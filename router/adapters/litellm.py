@@ -65,12 +65,12 @@ class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
         self, kwargs: dict[str, Any], call_type: Any
     ) -> dict[str, Any] | None:
         """Pin the rank. An engine whose ranks are unknown is left to spread requests itself."""
-        booking = self.bookings.get(_booking_id(kwargs))
-        if booking is None or not booking.placement.has_events:
+        placement = self.bookings.get(_booking_id(kwargs))
+        if placement is None or not placement.has_events:
             return None
         given = kwargs.get("extra_headers") or {}
         headers = {name: value for name, value in given.items() if name.lower() != _RANK_HEADER}
-        return kwargs | {"extra_headers": headers | {_RANK_HEADER: str(booking.placement.rank)}}
+        return kwargs | {"extra_headers": headers | {_RANK_HEADER: str(placement.rank)}}
 
     async def async_log_success_event(
         self, kwargs: dict[str, Any], response_obj: Any, start_time: Any, end_time: Any

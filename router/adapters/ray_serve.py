@@ -1,13 +1,17 @@
 """A Ray Serve request router that sends each request to the replica that holds its prefix."""
 
 import asyncio
+import uuid
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
 from kvevents.chat import ChatTokenizer
+from kvevents.router import Placement
 from kvevents.router.adapters.bookings import BOOKING_TTL_S, Bookings, Query
 from kvevents.router.tokenizing import PromptTokenizer
 
@@ -30,6 +34,8 @@ class CacheAwareRouter(RequestRouter):
         if unknown:
             raise TypeError(f"unknown request_router_kwargs: {', '.join(unknown)}")
         self.bookings, self.tokenizer = _shared(str(self._deployment_id), tokenizer, booking_ttl_s)
+        # By the request's future, which is the one part of it that can be a key.
+        self._last_tries: WeakKeyDictionary[asyncio.Future[Any], Placement] = WeakKeyDictionary()
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         current = {replica.replica_id.unique_id: replica for replica in replicas}
@@ -52,33 +58,44 @@ class CacheAwareRouter(RequestRouter):
             return [candidate_replicas]
         # Otherwise Serve asks again without a pause while every replica is full.
         pending_request.routing_context.should_backoff = True
-        request_id = pending_request.metadata.internal_request_id
-        booking = self.bookings.get(request_id)
-        query = booking.query if booking else await self._query_of(pending_request)
+        query = await self._query_of(pending_request)
         others = {replica.replica_id.unique_id: replica for replica in candidate_replicas}
         if pending_request.future.done() or self.bookings.engines.keys().isdisjoint(others):
             return [candidate_replicas]
-        if booking is None:
-
-            def release_if_cancelled(future: asyncio.Future[Any]) -> None:
-                if future.cancelled():
-                    self.bookings.release(request_id)
-
-            pending_request.future.add_done_callback(release_if_cancelled)
+        request_id = pending_request.metadata.internal_request_id
+        self.bookings.release(request_id)  # of the last round, in which every replica was full
         chosen = others.pop(self.bookings.book(request_id, others, query).engine)
         return [[chosen], list(others.values())]
 
-    def on_request_routed(
-        self, pending_request: PendingRequest, replica_id: ReplicaID, result: Any
-    ) -> None:
-        """If our choice was full, Serve took another replica. The booking goes with it."""
-        request_id, name = pending_request.metadata.internal_request_id, replica_id.unique_id
-        booking = self.bookings.get(request_id)
-        if booking and booking.placement.engine != name and name in self.bookings.engines:
-            self.bookings.book(request_id, [name], booking.query)
+    async def _choose_replica_for_request(
+        self, pending_request: PendingRequest, *, is_retry: bool = False
+    ) -> RunningReplica:
+        """Wraps the rounds of `choose_replicas`: no public hook sees every cancellation.
+
+        Serve routes a stand-in with an id of its own. Calls made for one parent request share
+        theirs, and Serve would never answer more than the first of those.
+        """
+        if rejected := self._last_tries.pop(pending_request.future, None):
+            rejected.release()
+        query, metadata = await self._query_of(pending_request), pending_request.metadata
+        stand_in = replace(
+            pending_request,
+            args=[query],
+            metadata=replace(metadata, internal_request_id=uuid.uuid4().hex),
+            future=asyncio.Future(),
+        )
+        try:
+            replica = await super()._choose_replica_for_request(stand_in, is_retry=is_retry)
+        finally:
+            self.bookings.release(stand_in.metadata.internal_request_id)
+        # If our choice was full, this is another replica.
+        if (name := replica.replica_id.unique_id) in self.bookings.engines:
+            placement = self.bookings.book((name, metadata.internal_request_id), [name], query)
+            self._last_tries[pending_request.future] = placement
+        return replica
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
-        self.bookings.release(internal_request_id, was_served=True)
+        self.bookings.release((replica_id.unique_id, internal_request_id), was_served=True)
 
     def _follow(self, replica: RunningReplica) -> None:
         sockets = (replica.routing_stats or {}).get("kv_event_metadata") or {}
@@ -90,6 +107,8 @@ class CacheAwareRouter(RequestRouter):
 
     async def _query_of(self, pending_request: PendingRequest) -> Query:
         request = next(iter([*pending_request.args, *pending_request.kwargs.values()]), None)
+        if isinstance(request, Query):
+            return request
         if hasattr(request, "model_dump"):
             request = request.model_dump(exclude_unset=True)  # type: ignore[union-attr]
         body = request if isinstance(request, Mapping) else getattr(request, "__dict__", {})
