@@ -23,7 +23,7 @@ class _Open(NamedTuple):
 
 
 class Bookings:
-    """A router whose placements are kept under the host's own request ids, which may repeat."""
+    """A router whose engines are those that a host offers."""
 
     def __init__(self, ttl_s: float = BOOKING_TTL_S, **router_options: Any) -> None:
         self.router = Router(booking_ttl_s=ttl_s, **router_options)
@@ -43,25 +43,25 @@ class Bookings:
         if self.engines.pop(name, None) is not None:
             self.router.remove_engine(name)
 
-    def book(self, request_id: Hashable, candidates: Collection[str], query: Query) -> Placement:
-        now = time.monotonic()
-        while self._open and next(iter(self._open.values())).expires_at <= now:
-            self._open.popitem(last=False)  # The router has let these expire too.
-        placement = self.router.place(
+    def place(self, candidates: Collection[str], query: Query) -> Placement:
+        return self.router.place(
             () if query.token_ids is None else query.token_ids,
             query.lora_name,
             query.cache_salt if isinstance(query.cache_salt, str) else None,
             exclude=self.engines.keys() - candidates,
             num_tokens=1,
         )
+
+    def book(self, request_id: Hashable, candidates: Collection[str], query: Query) -> Placement:
+        """Place, and keep the placement under the host's own id for it, which may repeat."""
+        now = time.monotonic()
+        while self._open and next(iter(self._open.values())).expires_at <= now:
+            self._open.popitem(last=False)  # The router has let these expire too.
+        placement = self.place(candidates, query)
         placements = self._open.pop(request_id).placements if request_id in self._open else []
         placements.append(placement)
         self._open[request_id] = _Open(placements, now + self._ttl_s)
         return placement
-
-    def get(self, request_id: Hashable) -> Placement | None:
-        """The newest placement under this id."""
-        return self._open[request_id].placements[-1] if request_id in self._open else None
 
     def release(self, request_id: Hashable, *, was_served: bool = False) -> None:
         """End the newest placement under this id, if there is one."""

@@ -3,17 +3,19 @@
 import asyncio
 import time
 import uuid
+import weakref
 from collections.abc import Coroutine, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from litellm.integrations.custom_logger import CustomLogger
 
 from kvevents.chat import ChatTokenizer
+from kvevents.router import Placement
 from kvevents.router.adapters.bookings import BOOKING_TTL_S, Bookings, Query
 from kvevents.router.tokenizing import DEFAULT_TIMEOUT_S, PromptTokenizer
 from kvevents.web import base_url
 
-_BOOKING_KEY = "kvevents_booking"  # in the call's metadata, which every hook is shown
 _RANK_HEADER = "x-data-parallel-rank"
 _FORGET_AFTER_S = 3600  # LiteLLM does not say when a deployment is deleted.
 
@@ -34,6 +36,10 @@ class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
         # LiteLLM reports ends to only one of the callbacks whose public attributes are equal.
         self.instance_id = uuid.uuid4().hex
         self.bookings = Bookings(booking_ttl_s)
+        # A call has no id yet when it is filtered. In a list, so that taking the placement out
+        # also takes it from any copy of the context.
+        self._chosen: ContextVar[list[Placement]] = ContextVar("kvevents_chosen")
+        self._calls: dict[str, Placement] = {}  # dropping a placement releases it
         self._local = ChatTokenizer.load(tokenizer) if tokenizer else None
         self._tokenizers: dict[str, PromptTokenizer] = {}  # by model group
         self._last_offered: dict[str, float] = {}
@@ -55,18 +61,23 @@ class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
         body = request_kwargs | (request_kwargs.get("extra_body") or {})
         lora_name = deployments[0].get("model_info", {}).get("lora_name")
         query = Query(await tokenizer.token_ids(body), lora_name, body.get("cache_salt"))
-
-        self.bookings.release(_booking_id(request_kwargs))  # of an earlier attempt
-        metadata = _metadata_of(request_kwargs)
-        metadata[_BOOKING_KEY] = uuid.uuid4().hex
-        return [offered[self.bookings.book(metadata[_BOOKING_KEY], offered, query).engine]]
+        placement = self.bookings.place(offered, query)
+        self._chosen.set([placement])
+        return [offered[placement.engine]]
 
     async def async_pre_call_deployment_hook(
         self, kwargs: dict[str, Any], call_type: Any
     ) -> dict[str, Any] | None:
-        """Pin the rank. An engine whose ranks are unknown is left to spread requests itself."""
-        placement = self.bookings.get(_booking_id(kwargs))
-        if placement is None or not placement.has_events:
+        """Keep the placement for as long as the call lasts, and pin the rank."""
+        chosen = self._chosen.get(None)
+        placement = chosen.pop() if chosen else None
+        if placement is None or placement.engine != _url_of(kwargs):
+            return None
+        call_id = kwargs["litellm_call_id"]
+        self._calls[call_id] = placement
+        # No hook reports a cancelled call or a closed stream, but this object goes with them.
+        weakref.finalize(kwargs["litellm_logging_obj"], self._drop, call_id)
+        if not placement.has_events:  # its ranks are unknown, so it spreads requests itself
             return None
         given = kwargs.get("extra_headers") or {}
         headers = {name: value for name, value in given.items() if name.lower() != _RANK_HEADER}
@@ -75,12 +86,14 @@ class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
     async def async_log_success_event(
         self, kwargs: dict[str, Any], response_obj: Any, start_time: Any, end_time: Any
     ) -> None:
-        self.bookings.release(_booking_id(kwargs["litellm_params"]), was_served=True)
+        if placement := self._calls.pop(kwargs["litellm_call_id"], None):
+            placement.served()
+            placement.release()
 
     async def async_log_failure_event(
         self, kwargs: dict[str, Any], response_obj: Any, start_time: Any, end_time: Any
     ) -> None:
-        self.bookings.release(_booking_id(kwargs.get("litellm_params") or {}))
+        self._drop(kwargs.get("litellm_call_id", ""))
 
     async def close(self) -> None:
         for task in self._tasks:
@@ -88,6 +101,9 @@ class CacheAwareFilter(CustomLogger):  # type: ignore[misc]
         for tokenizer in self._tokenizers.values():
             await tokenizer.close()
         self.bookings.router.close()
+
+    def _drop(self, call_id: str) -> None:
+        self._calls.pop(call_id, None)
 
     def _follow(self, group: str, offered: dict[str, Deployment]) -> PromptTokenizer:
         now = time.monotonic()
@@ -133,14 +149,4 @@ def _is_engine(deployment: Deployment) -> bool:
 
 
 def _url_of(params: Mapping[str, Any]) -> str:
-    return base_url(str(params["api_base"]))
-
-
-def _metadata_of(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Where `metadata` is part of the request itself, LiteLLM keeps its own apart."""
-    metadata: dict[str, Any] = kwargs.get("litellm_metadata") or kwargs.get("metadata") or {}
-    return metadata
-
-
-def _booking_id(kwargs: dict[str, Any]) -> str:
-    return str(_metadata_of(kwargs).get(_BOOKING_KEY))
+    return base_url(str(params.get("api_base")))

@@ -24,4 +24,4 @@ def test_a_booking_never_released_expires():
         bookings.book("request", ["a"], Query())
         wait_until(lambda: in_flight(bookings) == {"a": 0})
         bookings.book("another", ["a"], Query())
-        assert bookings.get("request") is None
+        assert list(bookings._open) == ["another"]
