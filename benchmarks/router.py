@@ -1,7 +1,6 @@
 """The router beside Dynamo's `SelectionService`, each fed over TCP from this process."""
 
 import json
-import resource
 import subprocess
 import sys
 import tempfile
@@ -18,6 +17,7 @@ import zmq
 
 from benchmarks.report import Row
 from benchmarks.streams import VOCABULARY, Announcer, Fleet, Tokens, prompts
+from kvevents.limits import allow_open_files
 
 BLOCKS_PER_S = 500_000
 
@@ -122,8 +122,7 @@ class Contender:
 @contextmanager
 def contender(peers: Path | None, workload: Workload) -> Iterator[Contender]:
     """Dynamo from that venv, or else ours."""
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_open_files()
     python, name = (peers / "bin/python", "dynamo") if peers else (sys.executable, "ours")
     command = [python, "-P", Path(__file__).with_name("contender.py"), name]
     pipe = subprocess.PIPE

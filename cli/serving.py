@@ -4,19 +4,20 @@ import asyncio
 import contextlib
 import gc
 import logging
-import resource
 import signal
 from contextlib import AbstractAsyncContextManager
 from typing import Any
 
 import uvloop
 
+from kvevents.limits import allow_open_files
+
 
 def serve_until_signalled(server: AbstractAsyncContextManager[Any]) -> None:
     """Enter `server` on uvloop, and leave it on SIGTERM or Ctrl-C. A second signal hurries that."""
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
     logging.getLogger("kvevents").setLevel(logging.INFO)
-    _allow_all_open_files()
+    allow_open_files()
     with contextlib.suppress(asyncio.CancelledError, KeyboardInterrupt):
         uvloop.run(_hold(server))
 
@@ -29,10 +30,3 @@ async def _hold(server: AbstractAsyncContextManager[Any]) -> None:
         gc.freeze()  # Each full collection would otherwise walk every imported module, mid-stream.
         with contextlib.suppress(asyncio.CancelledError):
             await asyncio.Future()
-
-
-def _allow_all_open_files() -> None:
-    """The usual soft limit, 1,024, is reached by a few hundred streams."""
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    with contextlib.suppress(ValueError, OSError):  # macOS refuses its own "unlimited"
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

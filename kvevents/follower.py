@@ -13,6 +13,7 @@ from kvevents.endpoints import EndpointError
 from kvevents.errors import KVEventsError
 from kvevents.forking import refuse_after_fork
 from kvevents.keys import ClientKeys
+from kvevents.limits import allow_open_files
 from kvevents.links import RankLink, Reading, SharedLink
 from kvevents.settings import check_kind, check_whole
 from kvevents.sockets import Reactor
@@ -23,7 +24,7 @@ TICK_S = 0.05
 LOOK_AGAIN_S = 0.5  # while some rank cannot be reached
 LOOK_FOR_EVENTS_S = 10  # at an engine that advertised none
 NO_EVENTS = "the engine advertises no events"
-_FILES_PER_RANK = 8
+_FILES_PER_RANK = 16  # half of them for the host
 
 logger = logging.getLogger(__name__)
 
@@ -170,7 +171,7 @@ class Follower:
     def _relink(self, engine: _Engine, sources: list[Source]) -> None:
         """Open the missing links first, so that the engine is at no moment without ranks."""
         num_links = sum(len(other.links) for other in self._engines.values())
-        _allow_open_files(_FILES_PER_RANK * (num_links + len(sources)))
+        allow_open_files(_FILES_PER_RANK * (num_links + len(sources)))
         for source in sources:
             if source in engine.links:
                 continue
@@ -210,15 +211,3 @@ def _explain(status: StreamStatus, engine: _Engine) -> StreamStatus:
         status.state = State.UNREACHABLE if engine.error else State.PARTIAL
         status.reason = engine.error or NO_EVENTS
     return status
-
-
-def _allow_open_files(num_files: int) -> None:
-    """Raise the soft limit, which at its usual 1,024 would stop us at about 150 ranks."""
-    import resource
-
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 < soft < 2 * num_files:
-        wanted = 4 * num_files
-        resource.setrlimit(
-            resource.RLIMIT_NOFILE, (min(wanted, hard) if hard > 0 else wanted, hard)
-        )

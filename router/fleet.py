@@ -11,6 +11,8 @@ from kvevents.router.index.view import MAX_BLOCKS_PER_RANK, Parser, View
 from kvevents.router.pool import Pool
 from kvevents.router.rank import Rank
 
+CLOSED = "the router has been closed"
+
 RankKey = tuple[str, int]
 Exclusions = Collection[RankKey | str]  # ranks, or whole engines
 
@@ -22,6 +24,7 @@ class Fleet:
         self, max_blocks: int = MAX_BLOCKS_PER_RANK, readers: AbstractContextManager[Any] = NO_LOCK
     ) -> None:
         self.ranks: dict[RankKey, Rank] = {}
+        self.is_closed = False
         self._removed: WeakValueDictionary[RankKey, Rank] = WeakValueDictionary()
         self._parser = Parser()
         self.seed = self._parser.seed
@@ -83,6 +86,8 @@ class Fleet:
         return pool
 
     def _usable(self, model: str | None, exclude: Exclusions) -> list[Rank]:
+        if self.is_closed:
+            raise NoRankError(CLOSED)
         ranks = [rank for rank in self.holders(model).ranks if rank.serves_requests]
         if model is None and len(models := {rank.model for rank in ranks} - {None}) > 1:
             ranks = [rank for rank in ranks if rank.model is None]

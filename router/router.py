@@ -12,7 +12,7 @@ from kvevents.keys import ClientKeys
 from kvevents.router.booking import Booking
 from kvevents.router.errors import NoRankError
 from kvevents.router.feed import Feed
-from kvevents.router.fleet import Exclusions, Fleet, RankKey
+from kvevents.router.fleet import CLOSED, Exclusions, Fleet, RankKey
 from kvevents.router.index.prompt import Media, Prompt, TokenIds
 from kvevents.router.index.view import MAX_BLOCKS_PER_RANK
 from kvevents.router.placement import Desk, Placement
@@ -238,7 +238,8 @@ class Router:
         self._thread.stop()
         self._follower.close()
         with self._lock:
-            self._placer.queue.fail_all(NoRankError("the router has been closed"))
+            self._fleet.is_closed = True
+            self._placer.queue.fail_all(NoRankError(CLOSED))
 
     def __enter__(self) -> Self:
         return self

@@ -149,3 +149,11 @@ def test_guesses_are_bounded_by_the_capacity_and_expire():
     assert [bench.place(prompt).cached_tokens for prompt in prompts] == [0] * 6 + [1024] * 4
     rank.expire_guesses(GUESS_TTL_S)
     assert rank.view.tree.num_nodes == 0
+
+
+def test_a_closed_router_says_so():
+    with Router() as router:
+        router.add_engine("a")
+        router.place([1]).release()
+    with pytest.raises(NoRankError, match="has been closed"):
+        router.place([1])
