@@ -67,9 +67,11 @@ class RayRank:
             [(self.events, self.shards)] = fetch([loading])
             self._resources = resources.pop_all()
         self._commands = ThreadPoolExecutor(1, "commands")  # a threaded actor keeps no order
+        self._updates: threading.Thread | None = None
 
     def start(self, deliver: Callable[[RankUpdate], None]) -> None:
-        threading.Thread(target=self._relay, args=(deliver,), name="updates", daemon=True).start()
+        self._updates = threading.Thread(target=self._relay, args=(deliver,), daemon=True)
+        self._updates.start()
 
     def add(self, requests: list[Request]) -> None:
         self._command("add", requests)
@@ -84,6 +86,8 @@ class RayRank:
         with self._resources, suppress(KVEventsError):  # it may be dead already
             fetch([self._actor.call.remote("close")], _CLOSE_TIMEOUT_S)
         self._commands.shutdown(cancel_futures=True)
+        if self._updates is not None:  # A call after we have left the cluster would start another.
+            self._updates.join(_CLOSE_TIMEOUT_S)
 
     def _command(self, method: str, *args: object) -> Future[Any]:
         return self._commands.submit(lambda: fetch([self._actor.call.remote(method, *args)])[0])

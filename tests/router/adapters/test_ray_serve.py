@@ -19,6 +19,7 @@ def cluster():
             serve.start(proxy_location="Disabled")
             yield
         finally:
+            serve.shutdown()  # Its threads would end the process if they found Ray gone.
             ray.shutdown()
 
 
