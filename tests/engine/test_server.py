@@ -117,9 +117,10 @@ def test_children_end_at_different_times_and_the_parent_with_the_last(engine):
 
 
 def test_a_client_that_reads_late_loses_nothing(engine):
-    body = {"prompt": [5], "n": 100, "seed": 0, "max_tokens": 300, "return_token_ids": True}
+    prompt = [2**30] * 15_000  # Each choice's first chunk repeats it, which fills every buffer.
+    body = {"prompt": prompt, "n": 100, "seed": 0, "max_tokens": 100, "return_token_ids": True}
     body["stop_token_ids"] = [0]  # which makes the simulation take one token a step
-    total = engine.metric("generation_tokens_total") + 100 * 300
+    total = engine.metric("generation_tokens_total") + 100 * 100
     with engine.open("/v1/completions", body | {"stream": True}) as stream:
         wait_until(lambda: engine.metric("generation_tokens_total") >= total)
         parts = [json.loads(line[6:])["choices"][0] for line in stream if b"{" in line]
@@ -127,7 +128,7 @@ def test_a_client_that_reads_late_loses_nothing(engine):
     for choice in engine.call("/v1/completions", body)["choices"]:
         own = [part for part in parts if part["index"] == choice["index"]]
         assert "".join(part["text"] for part in own) == choice["text"]
-        assert (own[0]["prompt_token_ids"], own[-1]["finish_reason"]) == ([5], "length")
+        assert (own[0]["prompt_token_ids"], own[-1]["finish_reason"]) == (prompt, "length")
 
 
 def test_a_reset_is_published_at_once_by_every_idle_rank(engine):

@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import pytest
 import zmq
 
@@ -26,7 +28,8 @@ def test_only_an_admitted_client_reads_either_socket(folder):
     ):
         seq = join(publisher, live)
         for dealer in plain_replay, strange_replay:
-            if dealer.poll(0, zmq.POLLOUT):
+            dealer.sndtimeo = 0
+            with suppress(zmq.Again):  # it has been turned away already
                 ask(dealer, 0)
         publisher.publish(batch(stored([1])))
         assert replay_of(publisher.replay_endpoint, seq, keys) == [(seq, live.recv_multipart()[2])]
