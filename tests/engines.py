@@ -1,6 +1,7 @@
 """`kvevents engine` as a process, for any test that needs a server with real sockets."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -27,7 +28,7 @@ class EngineProcess:
         command = [sys.executable, "-m", "kvevents", "engine"]
         for name, value in options.items():
             command += [f"--{name.replace('_', '-')}"] + ([] if value is True else [str(value)])
-        self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115 - it outlives the process
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 - it outlives the process
         self.process = subprocess.Popen(command, stderr=self._log, env=env)
 
     def __enter__(self):
@@ -52,8 +53,8 @@ class EngineProcess:
 
     @property
     def log(self):
-        self._log.seek(0)
-        return self._log.read()
+        # Seeking would also move the place at which the process writes.
+        return os.pread(self._log.fileno(), 2**24, 0).decode(errors="replace")
 
     def open(self, path, body=None, rank=None):
         """The response, whatever its status. A body makes it a POST."""

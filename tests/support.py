@@ -14,18 +14,22 @@ SHARED = REPOSITORY.parent / "shared"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the outside data is absent")
 
 _ports = random.SystemRandom()
+_given = set()  # A port may not be bound yet when the next is picked.
 
 
 def free_port(count=1):
     """The first of `count` free consecutive ports, below the range the kernel hands out."""
     while True:
         base = _ports.randrange(10_000, 32_000)
+        if not _given.isdisjoint(ports := range(base, base + count)):
+            continue
         try:
             with ExitStack() as stack:
-                for port in range(base, base + count):
+                for port in ports:
                     stack.enter_context(socket.socket()).bind(("127.0.0.1", port))
         except OSError:
             continue
+        _given.update(ports)
         return base
 
 

@@ -30,7 +30,7 @@ class Running:
     """A command in a process of its own, whose output so far can be read at any time."""
 
     def __init__(self, *arguments, **streams):
-        self._files = {name: tempfile.TemporaryFile("a+") for name in ("stdout", "stderr")}  # noqa: SIM115
+        self._files = {name: tempfile.TemporaryFile() for name in ("stdout", "stderr")}  # noqa: SIM115
         command = [sys.executable, "-m", "kvevents", *map(str, arguments)]
         self.process = subprocess.Popen(command, **self._files | streams)
 
