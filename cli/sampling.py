@@ -41,9 +41,10 @@ class Sample(Listener):
 
     def on_batch(self, seq: int, topic: bytes, payload: bytes, replayed: bool) -> bool:
         try:
-            batch, num_skipped, shape = decode_batch(payload)
+            decoded = decode_batch(payload)
         except PayloadError:
             return False
+        batch = decoded.batch
         if self.has_ended or seq > self.to_seq:
             self.has_ended = True
             return True
@@ -52,9 +53,9 @@ class Sample(Listener):
             self.starts_empty = batch.events[:1] == [AllBlocksCleared()]
         self.fingerprints[seq] = hash(payload)
         self.num_bytes += len(payload)
-        self.num_unreadable += num_skipped
+        self.num_unreadable += decoded.num_skipped
         self.topics.add(topic.decode(errors="replace"))
-        self._note_dialect(batch, shape)
+        self._note_dialect(batch, decoded.shape)
         if self.each_batch is not None:
             self.each_batch(self.source, seq, topic, batch, replayed)
         return True

@@ -120,7 +120,7 @@ class _Stream(Listener):
     def on_batch(self, seq: int, topic: bytes, payload: bytes, replayed: bool) -> bool:
         source, run = self._source, self._run
         try:
-            batch, num_skipped, _ = decode_batch(payload)
+            decoded = decode_batch(payload)
         except PayloadError:
             return False
         if not self._is_selected or run.num_left <= 0:
@@ -135,13 +135,13 @@ class _Stream(Listener):
                 name = rank_name(source.engine, source.rank)
                 note(f"{name} begins at batch {seq}: {self._why_late}")
         run.num_batches += 1
-        if num_skipped:
-            run.num_unreadable[source.engine, source.rank] += num_skipped
+        if decoded.num_skipped:
+            run.num_unreadable[source.engine, source.rank] += decoded.num_skipped
         if run.record is not None:
             name, now = topic.decode(errors="replace"), time.time()
             endpoint = source.events or ""
             run.record(Recorded(endpoint, name, seq, payload, now, source.engine, source.rank))
-        run.num_left -= run.printer.batch(source, seq, topic, batch, replayed)
+        run.num_left -= run.printer.batch(source, seq, topic, decoded.batch, replayed)
         return True
 
     def on_notice(self, kind: NoticeKind, detail: str) -> None:

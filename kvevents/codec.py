@@ -1,6 +1,6 @@
 """Reading payloads in every dialect: maps, arrays, and arrays wrapped in a byte string."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
@@ -15,7 +15,7 @@ class PayloadError(KVEventsError, ValueError):
     """The bytes are not a batch of events."""
 
 
-class Decoded(NamedTuple):
+class Decoded(msgspec.Struct, gc=False):
     batch: KVEventBatch
     num_skipped: int  # events of an unknown type, or malformed
     shape: str | None  # "map", "array" or "wrapped"; None if no event could be read

@@ -41,14 +41,15 @@ class Redactor:
         )
 
     def _payload(self, payload: bytes) -> bytes:
-        batch, _, shape = decode_batch(payload)
+        decoded = decode_batch(payload)
+        batch = decoded.batch
         for event in batch.events:
             if not isinstance(event, AllBlocksCleared):
                 event.block_hashes = list(map(self._block_hash, event.block_hashes))
                 event.ownership = self._name(event.ownership)
             if isinstance(event, BlockStored):
                 self._redact_store(event)
-        events = batch.events if shape == "map" else list(map(as_array, batch.events))
+        events = batch.events if decoded.shape == "map" else list(map(as_array, batch.events))
         return msgspec.msgpack.encode((batch.ts, events, batch.data_parallel_rank))
 
     def _redact_store(self, event: BlockStored) -> None:
