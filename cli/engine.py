@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 from kvevents.cli.inputs import Number
+from kvevents.endpoints import ANY_PORT
 
 _COUNT = click.IntRange(min=1)
 _POSITIVE = Number(min=0, max=1e9, min_open=True)
-_ANY_PORT = "tcp://127.0.0.1:0"
 
 
 @click.command(context_settings={"show_default": True})
@@ -21,8 +21,8 @@ _ANY_PORT = "tcp://127.0.0.1:0"
 @click.option("--speedup", type=_POSITIVE, default=1.0, help="Simulate this much faster.")
 @click.option("--host", default="127.0.0.1", help="Where the HTTP server listens.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
-@click.option("--events", metavar="EP", default=_ANY_PORT, help="Rank 0's event socket.")
-@click.option("--replay", metavar="EP", default=_ANY_PORT, help="Rank 0's replay socket.")
+@click.option("--events", metavar="EP", default=ANY_PORT, help="Rank 0's event socket.")
+@click.option("--replay", metavar="EP", default=ANY_PORT, help="Rank 0's replay socket.")
 @click.option("--topic", default="", help="The topic of every event message.")
 @click.option(
     "--keys",

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
-from kvevents.errors import KVEventsError
+from kvevents.errors import KVEventsError, first_line
 
 ARCHITECTURES = ("LlamaForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM")
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
@@ -127,7 +127,7 @@ def locate(name: str, pattern: str) -> Path:
     except ImportError as error:
         raise ModelError(f"{error}: pip install 'kvevents[engine]'") from error
     except Exception as error:  # the hub's client raises many unrelated types
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise ModelError(f"{name} is no folder, and the hub did not give it: {cause}") from error
 
 

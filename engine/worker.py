@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import msgspec
 
-from kvevents.endpoints import is_wildcard, offset_endpoint
+from kvevents.endpoints import bracketed, family_of, is_wildcard, offset_endpoint
 from kvevents.engine.checkpoint import ModelError
 from kvevents.engine.config import EngineConfig, Simulation
 from kvevents.engine.connector.transfer import Connector
@@ -35,8 +35,7 @@ class Worker:
 
     def listen(self) -> tuple[str, int]:
         """Offer an address at which the workers could meet."""
-        family = socket.AF_INET6 if ":" in self._host else socket.AF_INET
-        self._listener = socket.create_server((self._host, 0), family=family)
+        self._listener = socket.create_server((self._host, 0), family=family_of(self._host))
         return self._host, self._listener.getsockname()[1]
 
     def load(self, meeting_point: tuple[str, int]) -> Shard:
@@ -80,4 +79,4 @@ def at_host(endpoint: str, host: str) -> str:
     """An endpoint bound on every interface, as others reach it through `host`."""
     if not is_wildcard(endpoint):
         return endpoint
-    return f"tcp://{f'[{host}]' if ':' in host else host}:{endpoint.rpartition(':')[2]}"
+    return f"tcp://{bracketed(host)}:{endpoint.rpartition(':')[2]}"

@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kvevents.errors import KVEventsError
+from kvevents.errors import KVEventsError, first_line
 from kvevents.messages import PromptError
 
 __all__ = ["ChatTokenizer", "PromptError", "TokenIds", "TokenizerError"]
@@ -66,7 +66,7 @@ class ChatTokenizer:
         except ImportError as error:
             raise TokenizerError(f"{error}: pip install 'kvevents[chat]'") from error
         except Exception as error:  # tokenizers raises plain Exception
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise TokenizerError(f"cannot load the tokenizer of {name}: {cause}") from error
 
     def encode(self, text: str, add_special_tokens: bool = True) -> TokenIds:

@@ -5,7 +5,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from kvevents.endpoints import EndpointError, split_tcp
+from kvevents.endpoints import EndpointError, bracketed, split_tcp
 from kvevents.errors import KVEventsError
 from kvevents.keys import ClientKeys
 from kvevents.sources import MAX_RANKS, Source, rank_sources
@@ -48,7 +48,7 @@ def url_host(url: str) -> str:
         valid = False
     if not valid or not parts.hostname:
         raise EndpointError(f"{url!r} is not an engine's URL; write http://HOST:PORT")
-    return f"[{parts.hostname}]" if ":" in parts.hostname else parts.hostname
+    return bracketed(parts.hostname)
 
 
 def discover(

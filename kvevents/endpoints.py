@@ -11,6 +11,7 @@ from kvevents.errors import KVEventsError
 from kvevents.settings import check_kind
 
 DEFAULT_ENDPOINT = "tcp://127.0.0.1:5557"
+ANY_PORT = "tcp://127.0.0.1:0"
 MAX_PORT = 65_535
 
 _TCP = re.compile(r"tcp://(\[[0-9A-Fa-f:.]+(?:%[\w.-]+)?\]|[\w.-]+|\*):([0-9]{1,5}|\*)", re.ASCII)
@@ -36,6 +37,15 @@ def split_tcp(endpoint: str) -> tuple[str, int] | None:
     if port > MAX_PORT:
         raise EndpointError(f"the port of {endpoint} is above {MAX_PORT}; choose a lower one")
     return match[1], port
+
+
+def bracketed(host: str) -> str:
+    """The host as an endpoint or a URL writes it."""
+    return f"[{host}]" if family_of(host) is socket.AF_INET6 else host
+
+
+def family_of(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET
 
 
 def validate_endpoint(endpoint: str) -> str:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
 
-from kvevents.endpoints import split_tcp
+from kvevents.endpoints import family_of, split_tcp
 
 TIMEOUT_S = 1.5
 DIAL_IN_S = 0.45  # ZeroMQ tries again every 0.1 to 0.2 s
@@ -63,7 +63,7 @@ def listens_everywhere(endpoint: str) -> bool:
     if (address := _tcp_address(endpoint)) is None:
         return False
     try:
-        with socket.socket(_family(address[0])) as probe:
+        with socket.socket(family_of(address[0])) as probe:
             probe.bind((address[0], 0))
         tables = "".join(path.read_text() for path in Path("/proc/net").glob("tcp*"))
     except OSError:
@@ -76,12 +76,8 @@ def _tcp_address(endpoint: str) -> tuple[str, int] | None:
     return address and (address[0].strip("[]"), address[1])
 
 
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if ":" in host else socket.AF_INET
-
-
 def _listen(address: tuple[str, int]) -> socket.socket:
-    return socket.create_server(address, family=_family(address[0]))
+    return socket.create_server(address, family=family_of(address[0]))
 
 
 def _connect(endpoint: str) -> socket.socket:

@@ -9,13 +9,12 @@ import time
 import msgspec
 import numpy as np
 
+from kvevents.endpoints import ANY_PORT
 from kvevents.engine.request import Request
 from kvevents.engine.scheduler import SchedulerConfig
 from kvevents.engine.virtual import VirtualRank
 from kvevents.events import BlockStored, KVEventBatch
 from kvevents.publisher import ZmqEventPublisher
-
-_ANY_PORT = "tcp://127.0.0.1:0"
 
 
 def _say(*fields: object) -> None:
@@ -36,7 +35,7 @@ def serve(number: int, num_blocks: int, block_size: int) -> None:
     rank = VirtualRank(SchedulerConfig(num_blocks=num_blocks, block_size=block_size))
     inbox: queue.SimpleQueue[Request | None] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(inbox,), daemon=True).start()
-    with ZmqEventPublisher(number, _ANY_PORT, _ANY_PORT) as publisher:
+    with ZmqEventPublisher(number, ANY_PORT, ANY_PORT) as publisher:
         _say(publisher.endpoint, publisher.replay_endpoint)
         while True:
             try:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from kvevents.engine.executor.aggregator import OutputAggregator
 from kvevents.engine.step import Shard, StepOutput, StepPlan
-from kvevents.errors import KVEventsError
+from kvevents.errors import KVEventsError, first_line
 
 STEP_TIMEOUT_S = 600
 
@@ -73,5 +73,5 @@ def worker_failure(which: int | str, error: BaseException) -> KVEventsError:
     """What the user can mend keeps its own message."""
     if isinstance(error, KVEventsError):
         return error
-    cause = str(error).strip().partition("\n")[0]
+    cause = first_line(error)
     return WorkerError(f"worker {which} failed: {type(error).__name__}: {cause}")

@@ -11,7 +11,7 @@ from typing import Literal
 from aiohttp import web
 
 from kvevents.chat import ChatTokenizer
-from kvevents.endpoints import EndpointError, check_ranges, split_tcp
+from kvevents.endpoints import EndpointError, bracketed, check_ranges, family_of, split_tcp
 from kvevents.engine.checkpoint import DTYPE_BYTES, Checkpoint, ModelError
 from kvevents.engine.config import EngineConfig, Simulation
 from kvevents.engine.core import Rank
@@ -167,7 +167,7 @@ def _served_model(
 
 def _bind(host: str, port: int) -> socket.socket:
     """Bound now, so that a port in use is told before the model loads. It listens only later."""
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    listener = socket.socket(family_of(host))
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     try:
         listener.bind((host, port))
@@ -181,9 +181,7 @@ def _bind(host: str, port: int) -> socket.socket:
 
 def _announce(engine: Engine, model: ServedModel, listener: socket.socket) -> None:
     host, port = listener.getsockname()[:2]
-    logger.info(
-        "Serving %s at http://%s:%d", model.name, f"[{host}]" if ":" in host else host, port
-    )
+    logger.info("Serving %s at http://%s:%d", model.name, bracketed(host), port)
     for number, rank in enumerate(engine.ranks):
         if events := rank.core.events:
             logger.info(

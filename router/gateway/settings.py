@@ -5,7 +5,7 @@ from typing import Literal, Self
 from urllib.parse import urlsplit
 
 from kvevents.discovery import url_host
-from kvevents.endpoints import EndpointError, validate_endpoint
+from kvevents.endpoints import EndpointError, bracketed, validate_endpoint
 from kvevents.keys import ClientKeys
 from kvevents.router.tokenizing import DEFAULT_TIMEOUT_S
 from kvevents.sources import rank_sources
@@ -72,5 +72,5 @@ class EngineAddress:
     def at(self, ip: str) -> Self:
         """The same server, at one of the addresses of its name."""
         parts = urlsplit(self.url)
-        host = f"[{ip}]" if ":" in ip else ip
+        host = bracketed(ip)
         return replace(self, url=parts._replace(netloc=f"{host}:{parts.port or 80}").geturl())
