@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from kvevents.codec import MAX_FRAME_BYTES, PayloadError, decode_batch
 from kvevents.events import (
+    MAX_GROUPS,
     AllBlocksCleared,
     BlockHash,
     BlockRemoved,
@@ -28,7 +29,6 @@ from kvevents.snapshot import Block, Place, retell
 
 MAX_BLOCKS = 2**23  # of one group in one medium
 MAX_PLACES = 256
-_MAX_GROUPS = 64
 _TARGET_BATCH_BYTES = 4 * 2**20
 _MAX_BATCH_BYTES = MAX_FRAME_BYTES * 3 // 4
 _HASHES_BYTES = 128  # a bound on what a block's hash, its parent's and their keys take
@@ -77,7 +77,7 @@ class CachedBlocks:
             else:
                 if index >= judged_until:
                     stores = _same_prefix_in_each_group(
-                        event, events[index + 1 : index + _MAX_GROUPS]
+                        event, events[index + 1 : index + MAX_GROUPS]
                     )
                     judged_until = index + len(stores)
                     is_repeat = all(map(self._looks_repeated, stores))

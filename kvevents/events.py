@@ -13,6 +13,9 @@ MEDIUM_GPU = "GPU"
 MEDIUM_CPU = "CPU"
 MEDIUM_STORAGE = "STORAGE"
 
+MAX_GROUPS = 64  # of a hybrid model's KV cache
+FULL_ATTENTION_KINDS = ("full_attention", "mla_attention", "sink_full_attention")
+
 
 class KVCacheEvent(msgspec.Struct, tag=True, omit_defaults=True, gc=False):
     """A map on the wire, whose key `type` holds the name of the class."""

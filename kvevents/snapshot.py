@@ -8,10 +8,16 @@ from itertools import islice
 import msgspec
 from msgspec.structs import replace
 
-from kvevents.events import MEDIUM_GPU, BlockHash, BlockRemoved, BlockStored, Event
+from kvevents.events import (
+    FULL_ATTENTION_KINDS,
+    MEDIUM_GPU,
+    BlockHash,
+    BlockRemoved,
+    BlockStored,
+    Event,
+)
 
 _MAX_RUN_BLOCKS, _MAX_RUN_BYTES = 128, 2**20
-_DENSE_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
 
 
 class Block(msgspec.Struct, gc=False):
@@ -38,7 +44,7 @@ class Place:
 
     @property
     def is_sparse(self) -> bool:
-        return self.header.kv_cache_spec_kind not in _DENSE_KINDS
+        return self.header.kv_cache_spec_kind not in (None, *FULL_ATTENTION_KINDS)
 
 
 def retell(places: list[Place]) -> Iterator[tuple[list[Event], int]]:

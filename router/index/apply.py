@@ -4,6 +4,7 @@ from math import gcd
 
 from numba import int64
 
+from kvevents.events import FULL_ATTENTION_KINDS
 from kvevents.router.index.hashing import hash_tokens, mix
 from kvevents.router.index.msgpack import code_of
 from kvevents.router.index.parse import (
@@ -55,7 +56,7 @@ FROM_PAYLOAD = -1
 DONE, UNREADABLE, NEEDS_MEMORY = -1, -2, -3
 NODES_PER_BLOCK = 2  # at most: one for its place, and one for a copy in a side group
 _MAX_END = 2**30
-_FULL = (0, *map(code_of, ("full_attention", "mla_attention", "sink_full_attention")))
+_FULL = (0, *map(code_of, FULL_ATTENTION_KINDS))
 _SLIDING = tuple(map(code_of, ("sliding_window", "sliding_window_mla")))
 _NOT_PREFIX_CACHED = tuple(map(code_of, ("encoder_only_attention", "cross_attention")))
 

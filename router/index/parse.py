@@ -6,7 +6,7 @@ of every token, which alone costs more than everything the index does.
 
 import numpy as np
 
-from kvevents.events import BlockRemoved, BlockStored
+from kvevents.events import MAX_GROUPS, BlockRemoved, BlockStored
 from kvevents.router.index.hashing import (
     ADAPTER,
     ENGINE_HASH,
@@ -32,7 +32,7 @@ from kvevents.router.index.msgpack import (
     read_token,
     skip,
 )
-from kvevents.router.index.tree import CPU, DISK, GPU, MAX_GROUPS
+from kvevents.router.index.tree import CPU, DISK, GPU
 from kvevents.router.native import (
     I64,
     Record,

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kvevents.events import MAX_GROUPS
 from kvevents.router.index.table import (
     BUCKET_BYTES,
     BUCKET_SLOTS,
@@ -17,7 +18,6 @@ from kvevents.router.index.table import (
 )
 from kvevents.router.index.tree import (
     GPU,
-    MAX_GROUPS,
     NUM_DEPARTED,
     ROOT,
     Group,

@@ -39,7 +39,6 @@ GPU, CPU, DISK, SIDE_GROUP = 0, 8, 16, 24
 MAX_COPIES = 255  # a count that sticks here runs out early, which costs a miss and no phantom
 ROOT = 0  # also stands for "none found"
 NUM_DEPARTED = 512
-MAX_GROUPS = 64
 
 
 @record
