@@ -13,7 +13,7 @@ class VirtualRank:
     """Call `advance` whenever the clock reaches `due_s`, which `add` may bring forward.
 
     A run of decode steps in which nothing else happens passes in one call, with the same
-    result and timing as one call a step. Stored events carry their tokens as int32 arrays.
+    result and timing as one call a step.
     """
 
     def __init__(self, config: SchedulerConfig, times: StepTimes | None = None) -> None:
@@ -35,11 +35,11 @@ class VirtualRank:
             reached = self._run.repeats_to_reach(now_s - self._started_s)
             self._end_after(min(reached, self._repeats))
 
-    def advance(self) -> tuple[list[RequestOutput], list[Event]]:
+    def advance(self, tokens_as_arrays: bool = True) -> tuple[list[RequestOutput], list[Event]]:
         """End the work under way, and begin the next. Returns what came out at the old `due_s`."""
         step = self._reciter.generate(self._plan, self._repeats)
         outputs = self.scheduler.update(self._plan, step)
-        events = self.scheduler.take_events(tokens_as_arrays=True)
+        events = self.scheduler.take_events(tokens_as_arrays)
         if self.scheduler.has_requests:
             self._begin(self.due_s)
         else:

@@ -7,13 +7,12 @@ import threading
 import time
 
 import msgspec
-import numpy as np
 
 from kvevents.endpoints import ANY_PORT
 from kvevents.engine.request import Request
 from kvevents.engine.scheduler import SchedulerConfig
 from kvevents.engine.virtual import VirtualRank
-from kvevents.events import BlockStored, KVEventBatch
+from kvevents.events import KVEventBatch
 from kvevents.publisher import ZmqEventPublisher
 
 
@@ -50,10 +49,7 @@ def serve(number: int, num_blocks: int, block_size: int) -> None:
 
 
 def _step(rank: VirtualRank, publisher: ZmqEventPublisher) -> None:
-    outputs, events = rank.advance()
-    for event in events:
-        if isinstance(event, BlockStored):
-            event.token_ids = np.asarray(event.token_ids).tolist()
+    outputs, events = rank.advance(tokens_as_arrays=False)
     if events:
         publisher.publish(KVEventBatch(time.time(), events))
     for output in outputs:
