@@ -25,8 +25,8 @@ class _Open(NamedTuple):
 class Bookings:
     """A router whose engines are those that a host offers."""
 
-    def __init__(self, ttl_s: float = BOOKING_TTL_S, **router_options: Any) -> None:
-        self.router = Router(booking_ttl_s=ttl_s, **router_options)
+    def __init__(self, ttl_s: float = BOOKING_TTL_S) -> None:
+        self.router = Router(booking_ttl_s=ttl_s)
         self.engines: dict[str, Mapping[str, Any]] = {}
         self._ttl_s = ttl_s
         self._open: OrderedDict[Hashable, _Open] = OrderedDict()

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
@@ -14,6 +14,11 @@ from kvevents.chat import ChatTokenizer
 from kvevents.router import Placement
 from kvevents.router.adapters.bookings import BOOKING_TTL_S, Bookings, Query
 from kvevents.router.tokenizing import PromptTokenizer
+
+
+class _Try(NamedTuple):
+    query: Query
+    placement: Placement
 
 
 @cache
@@ -35,7 +40,7 @@ class CacheAwareRouter(RequestRouter):
             raise TypeError(f"unknown request_router_kwargs: {', '.join(unknown)}")
         self.bookings, self.tokenizer = _shared(str(self._deployment_id), tokenizer, booking_ttl_s)
         # By the request's future, which is the one part of it that can be a key.
-        self._last_tries: WeakKeyDictionary[asyncio.Future[Any], Placement] = WeakKeyDictionary()
+        self._last_tries: WeakKeyDictionary[asyncio.Future[Any], _Try] = WeakKeyDictionary()
 
     def update_replicas(self, replicas: list[RunningReplica]) -> None:
         current = {replica.replica_id.unique_id: replica for replica in replicas}
@@ -76,8 +81,9 @@ class CacheAwareRouter(RequestRouter):
         theirs, and Serve would never answer more than the first of those.
         """
         if rejected := self._last_tries.pop(pending_request.future, None):
-            rejected.release()
-        query, metadata = await self._query_of(pending_request), pending_request.metadata
+            rejected.placement.release()
+        query = rejected.query if rejected else await self._query_of(pending_request)
+        metadata = pending_request.metadata
         stand_in = replace(
             pending_request,
             args=[query],
@@ -91,7 +97,7 @@ class CacheAwareRouter(RequestRouter):
         # If our choice was full, this is another replica.
         if (name := replica.replica_id.unique_id) in self.bookings.engines:
             placement = self.bookings.book((name, metadata.internal_request_id), [name], query)
-            self._last_tries[pending_request.future] = placement
+            self._last_tries[pending_request.future] = _Try(query, placement)
         return replica
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
